@@ -1,0 +1,44 @@
+"""The exceptions that users see."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+E = TypeVar("E", bound=BaseException)
+
+
+class _Explained(Exception):
+    """The message says it all, so IPython shows it without the launcher's frames."""
+
+    def _render_traceback_(self) -> list[str]:
+        return [f"\x1b[31m{type(self).__name__}\x1b[0m: {self}"]
+
+
+class OptionError(_Explained, ValueError):
+    """The launch can't be done as asked. Nothing was started."""
+
+
+class ShippingError(_Explained):
+    """Something that the code reads can't be sent to the ranks. Nothing was started."""
+
+
+class LaunchError(_Explained, RuntimeError):
+    """A run failed.
+
+    `rank` is the rank at fault, if there is one. `results` has a value per rank, None where it gave none.
+    """
+
+    def __init__(self, message: str, rank: int | None = None, results: list[Any] | None = None) -> None:
+        super().__init__(message)
+        self.rank = rank
+        self.results = results or []
+
+
+class PeerLeft(RuntimeError):
+    """In a rank: a collective can't complete, because another rank has ended."""
+
+
+def shown_as(error: E, text: str) -> E:
+    """Have IPython show `text` in place of the traceback of `error`."""
+    vars(error)["_render_traceback_"] = text.splitlines
+    return error

@@ -1,0 +1,185 @@
+"""What the notebook and the ranks say to each other. Supervisors pass it on as `(rank, message)`."""
+
+from __future__ import annotations
+
+import io
+from typing import Any, NamedTuple
+
+
+class Parcel(NamedTuple):
+    """Pickled values and their array memory, in one file that only the shipping package reads."""
+
+    file: io.FileIO
+    index_offset: int
+    size: int
+
+
+class Frame(NamedTuple):
+    filename: str
+    line: int
+    function: str
+
+
+class Trace(NamedTuple):
+    """An exception as text, which arrives even when the exception itself can't."""
+
+    frames: tuple[Frame, ...]
+    summary: str
+    earlier: tuple[tuple[str, Trace], ...] = ()  # causes and group members, each with how it is related
+
+
+# From the notebook
+
+
+class Group(NamedTuple):
+    """The ranks to start. It is a supervisor's first message."""
+
+    size: int
+    accelerator: str
+    backend: str
+    start_method: str
+    gpu_count: int
+    threads: int
+    port: int
+    environment: dict[str, str]
+    folder: str
+    import_path: list[str]
+    own_modules: dict[str, str | None]  # name and file
+    arguments: list[str]
+    interactive: bool
+
+
+class Task(NamedTuple):
+    shipment: Parcel
+    spill_folder: str
+    debug: bool
+
+
+class Answer(NamedTuple):
+    """To the question with this ticket: a value, or an exception for the rank to raise."""
+
+    ticket: int
+    value: Any
+
+
+class Interrupt(NamedTuple):
+    pass
+
+
+class Kill(NamedTuple):
+    pass
+
+
+class DumpStack(NamedTuple):
+    pass
+
+
+# From a rank
+
+
+class Started(NamedTuple):
+    """The rank has its task."""
+
+
+class Logged(NamedTuple):
+    step: float | None
+    metrics: dict[str, Any]
+
+
+class Displayed(NamedTuple):
+    data: dict[str, Any]
+    metadata: dict[str, Any]
+    display_id: str | None
+    update: bool
+
+
+class Cleared(NamedTuple):
+    wait: bool
+
+
+class Usage(NamedTuple):
+    host_bytes: int
+    device_bytes: int | None
+
+
+class Noted(NamedTuple):
+    """One line for the user, shown once however many ranks say it."""
+
+    text: str
+
+
+class Unwinding(NamedTuple):
+    """KeyboardInterrupt has been raised in the user's code."""
+
+
+class Raised(NamedTuple):
+    trace: Trace
+    lost_peer: bool
+
+
+class CodeEnded(NamedTuple):
+    interrupted: bool
+
+
+class Replied(NamedTuple):
+    reply: Parcel
+
+
+class Released(NamedTuple):
+    lock: str
+
+
+class Question(NamedTuple):
+    ticket: int
+    about: Meeting | Acquire | Prompt | MayDebug
+
+
+class Meeting(NamedTuple):
+    """Answered with every rank's contribution, once all have asked."""
+
+    operation: str
+    contribution: Parcel | None
+
+
+class Acquire(NamedTuple):
+    lock: str
+
+
+class Prompt(NamedTuple):
+    text: str
+    secret: bool
+
+
+class MayDebug(NamedTuple):
+    pass
+
+
+# From a supervisor, about a rank
+
+
+class Joined(NamedTuple):
+    pid: int
+    process_group: int
+
+
+class Output(NamedTuple):
+    data: bytes
+
+
+class Stack(NamedTuple):
+    frames: tuple[Frame, ...]
+
+
+class Exited(NamedTuple):
+    code: int | None  # negative for a signal; None where the supervisor isn't the parent
+
+
+# From a supervisor, about the group
+
+
+class Broke(NamedTuple):
+    reason: str
+
+
+class Closed(NamedTuple):
+    """Every process of the group is gone."""

@@ -1,0 +1,112 @@
+"""Launching a function."""
+
+from __future__ import annotations
+
+import inspect
+import re
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from nblaunch.launch import launch, plan_for
+from nblaunch.modules import running_shell
+from nblaunch.planning.options import POSITIONAL_NAMES
+from nblaunch.planning.plan import Plan
+from nblaunch.run.handle import Run
+from nblaunch.shipping.outbound import Needs
+from nblaunch.shipping.work import Call
+
+_INDEX_NAME = re.compile(
+    r"_*(i|idx|index|rank|ordinal|gpu|core|proc|process|pid|(local|global|world|device|gpu|core|proc|process|worker)"
+    r"_?(rank|id|idx|index|num|ordinal))?"
+)
+
+
+def notebook_launcher(function: Callable[..., Any], *positional: Any, **keywords: Any) -> list[Any]:
+    """Run `function` on every rank, and return the list of their values.
+
+    The second argument is the number of processes, or a tuple of arguments as in accelerate:
+
+        notebook_launcher(train, 8)
+        notebook_launcher(train, (config,), num_processes=2, mixed_precision="bf16")
+
+    Keywords: `args`, `kwargs`, `num_processes`, `accelerator`, `devices`, `start_method`, `env`, `timeout`,
+    `log_dir`, `debug`, and those of `accelerate.notebook_launcher`.
+    """
+    return _launch_function(function, positional, keywords).wait()
+
+
+def plan(*positional: Any, **keywords: Any) -> Plan:
+    """What `notebook_launcher` would do with these options. Nothing is started."""
+    keywords.pop("function", None)
+    positional = positional[1:] if positional and callable(positional[0]) else positional
+    options = _by_name(positional, keywords)
+    return plan_for({name: value for name, value in options.items() if name not in ("args", "kwargs")})
+
+
+def _launch_function(function: Callable[..., Any], positional: tuple[Any, ...], keywords: dict[str, Any]) -> Run:
+    if not callable(function):
+        raise TypeError(
+            f"The first argument must be callable, not {type(function).__name__}. Pass `train`, not `train()`."
+        )
+    options = _by_name(positional, keywords)
+    args, kwargs = options.pop("args", None), options.pop("kwargs", None) or {}
+    if not isinstance(args, (tuple, list, type(None))):
+        raise TypeError(f"`args` must be a tuple or list, not {type(args).__name__}. For one argument, write (value,).")
+    if not isinstance(kwargs, Mapping):
+        raise TypeError(f"`kwargs` must be a dict, not {type(kwargs).__name__}.")
+    chosen, args = plan_for(options), tuple(args or ())
+    namespace = shell.user_ns if (shell := running_shell()) else vars(sys.modules["__main__"])
+    call = Call(
+        function,
+        args,
+        dict(kwargs),
+        _takes_index(function, args, kwargs),
+        _argument_names(args, kwargs, namespace),
+    )
+    return launch(chosen, call, namespace, Needs())
+
+
+def _by_name(positional: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
+    starts_with_count = positional and type(positional[0]).__name__.startswith(("int", "uint"))
+    names = ("num_processes",) if starts_with_count else ("args", *POSITIONAL_NAMES)
+    if len(positional) > len(names):
+        raise TypeError("Too many positional arguments. The function's own go in args=(...).")
+    named = dict(zip(names, positional, strict=False))
+    if twice := named.keys() & keywords.keys():
+        raise TypeError(f"`{twice.pop()}` was given twice, by position and by name.")
+    return {**named, **keywords}
+
+
+def _takes_index(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
+    """Whether it was written for xmp.spawn or mp.spawn. Arguments that fit neither way are a TypeError."""
+    if inspect.isgeneratorfunction(function):
+        raise TypeError("A generator function would run none of its code. Return a list instead of yielding.")
+    for follow_wrapped in (True, False):  # a decorator may supply arguments itself
+        try:
+            signature = inspect.signature(function, follow_wrapped=follow_wrapped)
+        except ValueError:  # a builtin that doesn't tell
+            return False
+        if (problem := _mismatch(signature, args, kwargs)) is None:
+            return False
+        first = next(iter(signature.parameters), "?")
+        if _INDEX_NAME.fullmatch(first) and _mismatch(signature, (0, *args), kwargs) is None:
+            return True
+    raise TypeError(
+        f"{getattr(function, '__name__', 'The function')}{signature} can't be called with these arguments: {problem}. "
+        "Pass its arguments as args=(...). A first parameter named `rank` or `index` gets the rank."
+    )
+
+
+def _mismatch(signature: inspect.Signature, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str | None:
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        return str(error)
+    return None
+
+
+def _argument_names(args: tuple[Any, ...], kwargs: Mapping[str, Any], namespace: dict[str, Any]) -> tuple[str, ...]:
+    labelled = {**{f"args[{index}]": value for index, value in enumerate(args)}, **kwargs}
+    names = {id(value): name for name, value in namespace.items() if not name.startswith("_")} if labelled else {}
+    return tuple(names.get(id(value), label) for label, value in labelled.items())

@@ -1,0 +1,92 @@
+"""Launching a cell."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import sys
+from types import CodeType
+from typing import Any
+
+from nblaunch import phrases
+from nblaunch.errors import OptionError
+from nblaunch.flags import parse_line
+from nblaunch.launch import launch, plan_for
+from nblaunch.shipping.names import CellReads, code_names
+from nblaunch.shipping.outbound import Needs
+from nblaunch.shipping.work import CONTEXT_NAMES, Cell
+
+# The sizes of earlier launches, which a cell may have left behind as `world_size`.
+_earlier_sizes = {1}
+
+
+def run_cell(shell: Any, line: str, body: str) -> Any:
+    options, out, gather = parse_line(line)
+    plan, namespace = plan_for(options), shell.user_ns
+    tree, statements, last_expression = _compile(shell, line, body)
+    reads, codes = CellReads(tree), [code for code in (statements, last_expression) if code]
+    binds = {name for code in codes for name in code_names(code).binds}
+    mentions = [name for code in codes for name in code_names(code).mentions]
+    asked_for = (*(out or ()), *gather)
+    _refuse_unknown_names(asked_for, {*binds, *mentions, *namespace, *CONTEXT_NAMES}, tree, namespace)
+
+    context_names = _context_names(
+        namespace, plan.num_processes, {*reads.required, *asked_for} - (binds - reads.required)
+    )
+    wanted = {**dict.fromkeys((*mentions, *(set(asked_for) - binds)), frozenset[str]()), **reads.names}
+    needs = Needs(
+        names={name: bound for name, bound in wanted.items() if name not in context_names},
+        required=reads.required,
+        optional={*binds, *mentions, *context_names},
+        deleted=reads.deleted,
+    )
+    cell = Cell(statements, last_expression, context_names, isinstance(namespace.get("device"), str), out, gather)
+    _earlier_sizes.add(plan.num_processes)
+    return launch(plan, cell, namespace, needs).wait()[0]
+
+
+def _compile(shell: Any, line: str, body: str) -> tuple[ast.Module, CodeType, CodeType | None]:
+    # Padded, so that line numbers are those of the cell, whose first line is the magic.
+    blank_lines = body[: len(body) - len(body.lstrip())].count("\n")
+    source = "\n" * (1 + blank_lines) + shell.transform_cell(body)
+    number = len(shell.history_manager.input_hist_parsed) - 1
+    filename = shell.compile.cache(source, number, raw_code=f"%%distributed {line}\n{body}")
+    tree = shell.transform_ast(ast.parse(source, filename))
+    flags = shell.compile.flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+    shows_value = tree.body and isinstance(tree.body[-1], ast.Expr) and not shell.displayhook.quiet()
+    statements = ast.Module(tree.body[:-1] if shows_value else tree.body, [])
+    last = (
+        compile(ast.Expression(tree.body[-1].value), filename, "eval", flags, dont_inherit=True)
+        if shows_value
+        else None
+    )
+    return tree, compile(statements, filename, "exec", flags, dont_inherit=True), last
+
+
+def _refuse_unknown_names(names: tuple[str, ...], known: set[str], tree: ast.Module, namespace: dict[str, Any]) -> None:
+    unknown = set(names) - known
+    for helper in filter(inspect.isfunction, list(namespace.values())) if unknown else ():
+        unknown -= code_names(helper.__code__).binds
+    if unknown and not any(isinstance(node, ast.alias) and node.name == "*" for node in ast.walk(tree)):
+        raise OptionError(
+            f"{phrases.quoted(sorted(unknown))} can't come back: the cell doesn't bind it, nor has the notebook."
+        )
+
+
+def _context_names(namespace: dict[str, Any], size: int, read_by_cell: set[str]) -> tuple[str, ...]:
+    """Which of `rank` and its siblings the ranks define. The notebook's may mean something else, like a LoRA rank."""
+    ours = sys.modules.get("nblaunch.worker.context")
+    means_the_same = {"rank": {0}, "local_rank": {0, -1}, "world_size": {size, *_earlier_sizes}}
+    names = []
+    for name in CONTEXT_NAMES:
+        value = namespace.get(name)
+        if value is getattr(ours, name):  # after `from nblaunch import rank`
+            continue
+        if value is None or name == "device" or (type(value) is int and value in means_the_same[name]):
+            names.append(name)
+        elif name in read_by_cell:
+            raise OptionError(
+                f"`{name}` is ambiguous: the notebook has a `{name}` of its own, and each rank has one too. "
+                f"Write nblaunch.{name}() for the rank's, and give the notebook's another name."
+            )
+    return tuple(names)

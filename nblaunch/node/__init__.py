@@ -1,0 +1,1 @@
+"""The processes that start and watch the ranks of one machine."""

@@ -1,0 +1,253 @@
+"""One per group: starts the ranks, passes messages both ways, and leaves no process behind.
+
+It decides nothing, except to end everything when the notebook is gone.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import queue
+import selectors
+import signal
+import socket
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import psutil
+import torch.distributed as dist
+
+from nblaunch import events, system
+from nblaunch.channel import Channel
+from nblaunch.node import stacks
+from nblaunch.node.backends import start_ranks
+from nblaunch.worker.life import CheckIn
+from nblaunch.worker.process import STACK_SIGNAL
+
+_PIPE_BYTES = 65536
+_OUTPUT_REST_S = 0.005
+_DUMP_TIME_S = 0.1
+_EXIT_PATIENCE_S = 5
+_MOST_PER_MESSAGE = 200  # each may hold a descriptor
+
+
+class _Outbox:
+    """Sends from a thread, so that ranks never wait for a busy notebook."""
+
+    def __init__(self, notebook: Channel) -> None:
+        self._notebook = notebook
+        self._waiting: queue.SimpleQueue[tuple[int | None, object]] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._send)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def put(self, rank: int | None, event: object) -> None:
+        self._waiting.put((rank, event))
+
+    def close(self) -> None:
+        self.put(None, events.Closed())
+        self._thread.join() if self._thread.ident else self._send()
+
+    def _send(self) -> None:
+        closed = False
+        while not closed:
+            batch = [self._waiting.get()]
+            batch += [self._waiting.get() for _ in range(min(self._waiting.qsize(), _MOST_PER_MESSAGE))]
+            self._notebook.send(batch)
+            closed = isinstance(batch[-1][1], events.Closed)
+            del batch  # and so the files in it
+
+
+class _Supervisor:
+    def __init__(self, notebook: Channel, outbox: _Outbox, group: events.Group) -> None:
+        self._notebook, self._outbox, self._size = notebook, outbox, group.size
+        self._members: dict[int, CheckIn] = {}
+        self._exited: set[int] = set()
+        self._dump_offsets: dict[int, int] = {}
+        self._timers: list[tuple[float, Callable[[], object]]] = []
+
+        listener = _listen(group.port)
+        os.register_at_fork(after_in_child=listener.close)
+        self._door, far = Channel.pair()
+        with socket.socket(fileno=far.detach()) as door:
+            self._children = start_ranks(group._replace(port=listener.getsockname()[1]), door)
+        # These start threads, so they come after the ranks are forked.
+        host, port = listener.getsockname()
+        self._store = dist.TCPStore(
+            host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        outbox.start()
+
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(notebook, selectors.EVENT_READ, self._on_command)
+        self._selector.register(self._door, selectors.EVENT_READ, self._on_door)
+        for child in self._children:
+            self._selector.register(child.sentinel, selectors.EVENT_READ, functools.partial(self._on_child_end, child))
+
+    def run(self) -> None:
+        while len(self._exited) < self._size:
+            wait_s = max(0, min(at for at, _ in self._timers) - time.monotonic()) if self._timers else None
+            for key, _ in self._selector.select(wait_s):
+                if key.fd in self._selector.get_map():
+                    key.data()
+            for timer in [timer for timer in self._timers if timer[0] <= time.monotonic()]:
+                self._timers.remove(timer)
+                timer[1]()
+        for child in self._children:
+            child.join(_EXIT_PATIENCE_S)
+
+    def _after(self, delay_s: float, action: Callable[[], object]) -> None:
+        self._timers.append((time.monotonic() + delay_s, action))
+
+    def _on_command(self) -> None:
+        self._obey(*self._notebook.receive())
+
+    def _obey(self, rank: int | None, command: Any) -> None:
+        if rank is None:
+            for each in range(self._size):
+                self._obey(each, command)
+        elif rank not in self._exited:
+            member = self._members[rank]
+            match command:
+                case events.Interrupt():
+                    system.signal_group(member.process_group, signal.SIGINT)
+                case events.Kill():
+                    system.signal_group(member.process_group, signal.SIGKILL)
+                case events.DumpStack():
+                    with contextlib.suppress(ProcessLookupError):
+                        os.kill(member.pid, STACK_SIGNAL)
+                    self._after(_DUMP_TIME_S, lambda: self._forward_stack(member))
+                case _:
+                    member.channel.send(command)
+
+    def _on_door(self) -> None:
+        try:
+            member = self._door.receive()
+        except EOFError:
+            self._selector.unregister(self._door)
+            return
+        if isinstance(member, events.Broke):
+            if not self._exited and len(self._members) < self._size:
+                raise ChildProcessError(member.reason)
+            return
+        self._members[member.rank] = member
+        os.set_blocking(member.output.fileno(), False)
+        self._watch_output(member)
+        self._selector.register(member.channel, selectors.EVENT_READ, lambda: self._on_event(member))
+        self._outbox.put(member.rank, events.Joined(member.pid, member.process_group))
+
+    def _on_child_end(self, child: Any) -> None:
+        self._selector.unregister(child.sentinel)
+        while self._door.fileno() in self._selector.get_map() and self._door.readable():
+            self._on_door()
+        is_rank = any(member.pid == child.pid for member in self._members.values())
+        if not is_rank and len(self._members) < self._size:
+            child.join()
+            raise ChildProcessError(f"A rank ended with exit code {child.exitcode} while starting.")
+
+    def _watch_output(self, member: CheckIn) -> None:
+        self._selector.register(member.output, selectors.EVENT_READ, lambda: self._on_output(member))
+
+    def _on_output(self, member: CheckIn) -> None:
+        data = self._forward_output(member)
+        if data is not None and len(data) < _PIPE_BYTES // 4:
+            # Resting lets a chatty rank's writes gather, instead of waking three processes for each.
+            self._selector.unregister(member.output)
+            if data:
+                self._after(_OUTPUT_REST_S, lambda: self._watch_output(member))
+
+    def _forward_output(self, member: CheckIn) -> bytes | None:
+        data = member.output.read(_PIPE_BYTES)
+        if data:
+            self._outbox.put(member.rank, events.Output(data))
+        return data
+
+    def _on_event(self, member: CheckIn) -> None:
+        try:
+            event = member.channel.receive()
+        except EOFError:
+            self._on_exit(member)
+        else:
+            self._forward_output(member)  # what it printed before the event comes before it
+            self._outbox.put(member.rank, event)
+
+    def _on_exit(self, member: CheckIn) -> None:
+        self._selector.unregister(member.channel)
+        self._exited.add(member.rank)
+        child = next((child for child in self._children if child.pid == member.pid), None)
+        if child and member.process_group == member.pid and len(self._children) == self._size:
+            _wait_for_exit(member.pid)
+            system.signal_group(member.process_group, signal.SIGKILL)  # its loader workers hold its connections
+            child.join()
+        self._forward_output(member)
+        dump = self._forward_stack(member)
+        crash = stacks.fatal_signal(dump)
+        self._outbox.put(member.rank, events.Exited(child.exitcode if child else crash and -crash))
+
+    def _forward_stack(self, member: CheckIn) -> str:
+        offset = self._dump_offsets.get(member.rank, 0)
+        dump = os.pread(member.stacks.fileno(), 2**22, offset).decode(errors="replace")
+        self._dump_offsets[member.rank] = offset + len(dump)
+        if dump:
+            self._outbox.put(member.rank, events.Stack(stacks.last_stack(dump, member.thread)))
+        return dump
+
+
+def _wait_for_exit(pid: int) -> None:
+    """A rank closes its channel just before it exits. It is left unreaped, so that its id stays its own."""
+    deadline = time.monotonic() + _EXIT_PATIENCE_S
+    with contextlib.suppress(psutil.NoSuchProcess):
+        while psutil.Process(pid).status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+            time.sleep(0.0005)
+
+
+def _listen(port: int) -> socket.socket:
+    # TCPStore would listen on every interface.
+    try:
+        return socket.create_server(("127.0.0.1", port), backlog=1024)
+    except OSError as error:
+        raise ChildProcessError(
+            f"Port {port} can't be used ({error.strerror}). Leave use_port out to get a free one."
+        ) from None
+
+
+def _end_descendants() -> None:
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            if os.waitpid(-1, os.WNOHANG) != (0, 0):
+                continue
+            for process in psutil.Process().children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+            time.sleep(0.001)
+
+
+def main(descriptor: int) -> NoReturn:
+    """The whole life of a supervisor process."""
+    notebook = Channel(descriptor)
+    outbox = _Outbox(notebook)
+    try:
+        if os.getsid(0) != os.getpid():
+            os.setsid()  # out of reach of Jupyter's interrupts, which go to the kernel's process group
+        system.adopt_orphans()
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        _Supervisor(notebook, outbox, notebook.receive()).run()
+    except EOFError:
+        pass
+    except ChildProcessError as error:
+        outbox.put(None, events.Broke(str(error)))
+    except BaseException:
+        outbox.put(None, events.Broke(f"The ranks' supervisor failed:\n{traceback.format_exc()}"))
+    finally:
+        try:
+            _end_descendants()
+            outbox.close()
+        finally:
+            os._exit(0)

@@ -1,0 +1,1 @@
+"""What to launch, decided from options and hardware. Nothing here starts a process."""

@@ -1,0 +1,82 @@
+"""The surroundings that a plan's ranks start in."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from nblaunch.events import Group
+from nblaunch.modules import file_of, running_shell, users_module_names
+from nblaunch.planning.plan import Plan
+from nblaunch.system import usable_cores
+
+# Kaggle sets these for a single process, and torch_xla lets inherited values win.
+_TPU_PRESETS = ("TPU_PROCESS_ADDRESSES", "CLOUD_TPU_TASK_ID")
+
+
+def notebook_environment(plan: Plan) -> dict[str, str]:
+    return {**os.environ, **(plan.options.env or {})}
+
+
+def describe_group(plan: Plan) -> Group:
+    environment = notebook_environment(plan)
+    threads = _threads(plan, environment)
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    environment = {
+        "OMP_NUM_THREADS": str(threads),
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
+        "ACCELERATE_MIXED_PRECISION": "no",
+        **environment,
+        "TORCHELASTIC_MAX_RESTARTS": str(plan.options.max_restarts),
+        "TORCHELASTIC_RESTART_COUNT": "0",
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+    }
+    if plan.options.mixed_precision != "no":
+        environment["ACCELERATE_MIXED_PRECISION"] = plan.options.mixed_precision
+    {"cpu": _for_cpu, "cuda": _for_gpus, "tpu": _for_tpu}[plan.accelerator](plan, environment)
+    return Group(
+        size=plan.num_processes,
+        accelerator=plan.accelerator,
+        backend=plan.backend,
+        start_method=plan.start_method,
+        gpu_count=len(plan.devices),
+        threads=threads,
+        port=plan.options.use_port,
+        environment=environment,
+        folder=os.getcwd(),
+        import_path=list(map(str, sys.path)),
+        own_modules={name: file_of(sys.modules.get(name)) for name in users_module_names()},
+        arguments=list(sys.argv),
+        interactive=running_shell() is not None,
+    )
+
+
+def _threads(plan: Plan, environment: dict[str, str]) -> int:
+    chosen = environment.get("OMP_NUM_THREADS", "").partition(",")[0]
+    return max(1, int(chosen) if chosen.isdecimal() else usable_cores() // plan.num_processes)
+
+
+def _for_cpu(plan: Plan, environment: dict[str, str]) -> None:
+    environment["TORCHELASTIC_RUN_ID"] = plan.options.rdzv_id
+    environment["CUDA_VISIBLE_DEVICES"] = ""
+    environment["ACCELERATE_USE_CPU"] = "true"  # or each rank's Accelerator() would train alone
+
+
+def _for_gpus(plan: Plan, environment: dict[str, str]) -> None:
+    environment["TORCHELASTIC_RUN_ID"] = plan.options.rdzv_id
+    # Renumbered from 0, so that LOCAL_RANK is the device's index, as torchrun scripts assume.
+    visible = environment.get("CUDA_VISIBLE_DEVICES")
+    names = [visible.split(",")[device].strip() if visible else str(device) for device in plan.devices]
+    environment["CUDA_VISIBLE_DEVICES"] = ",".join(names)
+
+
+def _for_tpu(plan: Plan, environment: dict[str, str]) -> None:
+    # With TORCHELASTIC_RUN_ID, torch_xla would take the ranks for torchrun's and set up the runtime again.
+    for name in (*_TPU_PRESETS, "TORCHELASTIC_RUN_ID"):
+        if name not in (plan.options.env or {}):
+            environment.pop(name, None)
+    if environment.get("PJRT_DEVICE") == "CPU":
+        environment["CPU_NUM_DEVICES"] = str(plan.num_processes)
+    elif len(plan.devices) == 1:
+        environment["TPU_VISIBLE_CHIPS"] = str(plan.devices[0])

@@ -1,0 +1,137 @@
+"""The options of a launch, defined once for keywords and for flags."""
+
+from __future__ import annotations
+
+import difflib
+import operator
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from nblaunch.errors import OptionError
+
+MOST_RANKS = 128
+
+Parser = Callable[[Any], Any]
+
+
+def _whole(least: int, most: int) -> Parser:
+    def parse(value: Any) -> int:
+        try:
+            number = int(value) if isinstance(value, str) else operator.index(value)
+        except (TypeError, ValueError):
+            number = None
+        if number is None or isinstance(value, bool) or not least <= number <= most:
+            raise ValueError(f"a whole number from {least} to {most}")
+        return number
+
+    return parse
+
+
+def _one_of(*choices: str, **synonyms: str) -> Parser:
+    def parse(value: Any) -> str:
+        word = str(getattr(value, "value", value)).lower()
+        if word not in choices and word not in synonyms:
+            raise ValueError("one of " + ", ".join(map(repr, choices)))
+        return synonyms.get(word, word)
+
+    return parse
+
+
+def _seconds(value: Any) -> float:
+    try:
+        seconds = value.total_seconds() if hasattr(value, "total_seconds") else float(value)
+    except (TypeError, ValueError):
+        seconds = 0
+    if not seconds > 0:
+        raise ValueError("a positive number of seconds")
+    return float(seconds)
+
+
+def _device_ids(value: Any) -> tuple[int, ...]:
+    words = value.strip("[]()").replace(",", " ").split() if isinstance(value, str) else value
+    texts = [str(word).removeprefix("cuda:") for word in words] if isinstance(words, Iterable) else []
+    if not texts or not all(text.isdecimal() for text in texts) or len(set(texts)) < len(texts):
+        raise ValueError("a list of different device ids, such as [0, 1]")
+    return tuple(map(int, texts))
+
+
+def _variables(value: Any) -> dict[str, str]:
+    if isinstance(value, list) and all(isinstance(word, str) and "=" in word for word in value):
+        value = dict(word.split("=", 1) for word in value)
+    if not isinstance(value, Mapping) or any(text is None for text in value.values()):
+        raise ValueError("a mapping from names to values (as a flag, NAME=VALUE), none of them None")
+    variables = {str(name): str(text) for name, text in value.items()}
+    if any(not name or "=" in name or "\0" in name + text for name, text in variables.items()):
+        raise ValueError("made of names without '=' and values without NUL")
+    return variables
+
+
+def _folder(value: Any) -> str:
+    if not isinstance(value, (str, os.PathLike)):
+        raise ValueError("the path of a folder")
+    return os.path.abspath(os.path.expanduser(value))
+
+
+def _option(default: Any, parse: Parser, flag_help: str | None = None, metavar: str | None = None) -> Any:
+    return field(default=default, metadata={"parse": parse, "help": flag_help, "metavar": metavar})
+
+
+@dataclass(frozen=True, repr=False)  # no repr, because `env` holds secrets
+class Options:
+    # In the order of accelerate's parameters, which may be passed by position.
+    num_processes: int | None = _option(None, _whole(1, MOST_RANKS), "how many ranks to run", "N")
+    mixed_precision: str = _option("no", _one_of("no", "fp16", "bf16", "fp8"), "no, fp16, bf16 or fp8", "MODE")
+    use_port: int = _option(0, _whole(0, 65535), "the store's port; by default a free one", "PORT")
+    master_addr: str = _option("127.0.0.1", str)
+    node_rank: int = _option(0, _whole(0, 65535))
+    num_nodes: int = _option(1, _whole(1, 65535))
+    rdzv_backend: str = _option("static", str)
+    rdzv_endpoint: str = _option("", str)
+    rdzv_conf: dict[str, Any] | None = _option(None, dict)
+    rdzv_id: str = _option("none", str)
+    max_restarts: int = _option(0, _whole(0, 10_000), "start the ranks again after a failure, up to N times", "N")
+    monitor_interval: float = _option(0.1, _seconds)
+    log_line_prefix_template: str | None = _option(None, str)
+
+    accelerator: str = _option(
+        "auto", _one_of("auto", "cpu", "cuda", "tpu", gpu="cuda", xla="tpu"), "auto, cpu, cuda or tpu", "KIND"
+    )
+    devices: tuple[int, ...] | None = _option(None, _device_ids, "which devices to use, such as 0,1", "IDS")
+    start_method: str | None = _option(
+        None, _one_of("forkserver", "spawn", "fork"), "forkserver, spawn or fork", "METHOD"
+    )
+    env: dict[str, str] | None = _option(None, _variables, "a variable for the ranks alone", "NAME=VALUE")
+    timeout: float | None = _option(None, _seconds, "stop the run after this many seconds", "S")
+    log_dir: str | None = _option(None, _folder, "keep the ranks' logs under this folder", "DIR")
+    debug: bool = _option(False, bool, "open pdb in the frame that fails")
+    hosts: Any = _option(None, lambda value: value)
+    slurm: Any = _option(None, lambda value: value)
+    rdzv_dir: str | None = _option(None, _folder)
+
+
+NAMES = tuple(option.name for option in fields(Options))
+POSITIONAL_NAMES = NAMES[: NAMES.index("accelerator")]
+
+
+def parse_options(given: Mapping[str, Any]) -> Options:
+    """Check and normalize what the user passed. None stands for the default."""
+    parsers = {option.name: option.metadata["parse"] for option in fields(Options)}
+    parsed = {}
+    for name, value in given.items():
+        if name not in parsers:
+            raise TypeError(f"There is no option {name!r}. {suggestion(name, NAMES)}")
+        try:
+            if value is not None:
+                parsed[name] = parsers[name](value)
+        except ValueError as expected:
+            got = "" if name == "env" else f", not {value!r}"
+            raise OptionError(f"{name} must be {expected}{got}.") from None
+    return Options(**parsed)
+
+
+def suggestion(typed: str, known: Iterable[str]) -> str:
+    choices = list(known)
+    close = difflib.get_close_matches(typed, choices, n=1)
+    return f"Did you mean {close[0]}?" if close else f"The options are {', '.join(choices)}."

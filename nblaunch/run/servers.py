@@ -1,0 +1,140 @@
+"""Get a supervisor: from the fork server, as a new interpreter, or by forking this process."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from nblaunch.channel import Channel
+from nblaunch.modules import file_of, is_library_path, running_shell
+from nblaunch.node.interpreter import Warmth, command
+from nblaunch.shipping.history import libraries_in_use
+from nblaunch.system import anonymous_file
+
+_SUPERVISOR = "nblaunch.node.supervisor"
+
+
+class Supervisor(NamedTuple):
+    channel: Channel
+    errors: io.FileIO  # what it printed before any rank could capture it
+    reap: Callable[[], object]
+
+    def last_words(self) -> str:
+        size = os.fstat(self.errors.fileno()).st_size
+        return os.pread(self.errors.fileno(), 2000, max(0, size - 2000)).decode(errors="replace").strip()
+
+
+def _start_interpreter(
+    module: str, warmth: Warmth, errors: io.FileIO, *arguments: object
+) -> tuple[Channel, subprocess.Popen[bytes]]:
+    near, far = Channel.pair()
+    with contextlib.closing(far):
+        return (
+            near,
+            subprocess.Popen(
+                command(module, warmth.library_path, far.fileno(), *arguments),
+                env=warmth.environment,
+                stdin=subprocess.DEVNULL,
+                stdout=errors,
+                stderr=errors,
+                pass_fds=[far.fileno()],
+                start_new_session=True,  # out of reach of Jupyter's interrupts, which go to the kernel's process group
+            ),
+        )
+
+
+class _ForkServer:
+    """This process's end of its fork server, which starts on first use and again after a death."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._asked_for: Warmth | None = None
+        self._library_specs: dict[str, object] = {}
+        self._reloads = 0
+
+    def warmth(self, environment: dict[str, str], namespace: dict[str, Any]) -> Warmth:
+        libraries, path = libraries_in_use(namespace), _library_path()
+        for name in libraries:
+            spec = sys.modules[name].__spec__  # importlib.reload() makes a new one
+            self._reloads += self._library_specs.get(name, spec) is not spec
+            self._library_specs[name] = spec
+        installed = self._reloads, *(os.stat(folder).st_mtime_ns for folder in path[:-1])
+        return Warmth(environment, path, installed, libraries, running_shell() is not None)
+
+    def warm(self, warmth: Warmth) -> None:
+        """Doesn't wait: the server gets to a fork only after all that it was asked before."""
+        with self._lock:
+            if self._process is None or self._process.poll() is not None:
+                self.stop()
+                self._errors = anonymous_file()
+                tied = threading.current_thread() is threading.main_thread()  # the tie is to the calling thread
+                self._channel, self._process = _start_interpreter("nblaunch.node.server", warmth, self._errors, tied)
+            if warmth != self._asked_for:
+                self._channel.send(warmth)
+                self._asked_for = warmth
+
+    def fork(self, warmth: Warmth) -> Supervisor:
+        near, far = Channel.pair()
+        with self._lock, contextlib.closing(far):
+            self.warm(warmth)
+            self._channel.send(far)
+            return Supervisor(near, io.FileIO(os.dup(self._errors.fileno())), reap=lambda: None)
+
+    def stop(self) -> None:
+        with self._lock:
+            if self._process:
+                self._channel.close()
+                self._errors.close()
+                self._process.kill()
+                self._process.wait()
+            self._process = self._asked_for = None
+
+
+server = _ForkServer()
+os.register_at_fork(after_in_child=server.__init__)  # type: ignore[misc]
+
+
+def _library_path() -> list[str]:
+    """The import path without the user's own folders. nblaunch's comes last, as it may be one of them."""
+    wanted = set(os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    if torch_file := file_of(sys.modules.get("torch")):
+        wanted.add(str(Path(torch_file).parents[1]))
+    entries = [str(entry) for entry in sys.path if os.path.isabs(entry) and os.path.exists(entry)]
+    return [
+        *(entry for entry in entries if entry in wanted or is_library_path(entry)),
+        str(Path(__file__).parents[2]),
+    ]
+
+
+def start_supervisor(start_method: str, warmth: Warmth) -> Supervisor:
+    if start_method == "forkserver":
+        return server.fork(warmth)
+    errors = anonymous_file()
+    if start_method == "spawn":
+        channel, process = _start_interpreter(_SUPERVISOR, warmth, errors)
+        return Supervisor(channel, errors, process.wait)
+    return _fork_this_process(errors)
+
+
+def _fork_this_process(errors: io.FileIO) -> Supervisor:
+    """Call it from a new thread. OpenMP's pool belongs to the thread that used it, and would hang a fork of that."""
+    supervisor = import_module(_SUPERVISOR)
+    near, far = Channel.pair()
+    descriptor = far.detach()
+    if (pid := os.fork()) == 0:
+        for standard, source in enumerate((os.open(os.devnull, os.O_RDONLY), errors.fileno(), errors.fileno())):
+            os.dup2(source, standard)
+        # The kernel's streams would write to its sockets.
+        sys.stdout = sys.stderr = open(2, "w", closefd=False)  # noqa: SIM115
+        supervisor.main(descriptor)
+    os.close(descriptor)
+    return Supervisor(near, errors, lambda: os.waitpid(pid, 0))

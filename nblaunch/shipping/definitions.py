@@ -1,0 +1,94 @@
+"""Where functions and classes need more than cloudpickle gives them.
+
+cloudpickle gives each function a private copy of its globals and closure, drops its file name, and
+loads a class by writing over any earlier copy. Here they keep sharing what they shared.
+"""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import functools
+import marshal
+import sys
+from types import CellType, CodeType, FunctionType
+from typing import Any
+
+_FUNCTION_FIELDS = (
+    "__qualname__",
+    "__module__",
+    "__doc__",
+    "__defaults__",
+    "__kwdefaults__",
+    "__annotations__",
+)
+
+
+def is_importable(definition: Any) -> bool:
+    """Whether another process finds this function or class by its name."""
+    module = getattr(definition, "__module__", None)
+    if module == "__main__" or module not in sys.modules:
+        return False
+    try:
+        return functools.reduce(getattr, definition.__qualname__.split("."), sys.modules[module]) is definition
+    except AttributeError:
+        return False
+
+
+def is_scope(value: object) -> bool:
+    """Whether this is the dict of a module's globals."""
+    return type(value) is dict and "__builtins__" in value and "__name__" in value
+
+
+def reduce_function(function: FunctionType, scope: object, carried: dict[str, Any]) -> Any:
+    """`scope` unpickles as the function's globals, and `carried` is added to them."""
+    fields = {name: getattr(function, name) for name in _FUNCTION_FIELDS}
+    arguments = function.__code__, scope, function.__name__, function.__closure__
+    return _make_function, arguments, (carried, fields, vars(function)), None, None, _fill_function
+
+
+def _make_function(code: CodeType, scope: dict[str, Any], name: str, closure: Any) -> FunctionType:
+    scope.setdefault("__builtins__", builtins)
+    return FunctionType(code, scope, name, None, closure)
+
+
+def _fill_function(function: FunctionType, state: tuple[dict[str, Any], ...]) -> None:
+    carried, fields, attributes = state
+    function.__globals__.update(carried)
+    for name, value in fields.items():
+        setattr(function, name, value)
+    vars(function).update(attributes)
+
+
+def reduce_code(code: CodeType) -> Any:
+    return marshal.loads, (marshal.dumps(code),)
+
+
+def cell_contents(cell: CellType) -> list[Any]:
+    with contextlib.suppress(ValueError):
+        return [cell.cell_contents]
+    return []
+
+
+def fill_cell(cell: CellType, contents: list[Any]) -> None:
+    if contents:
+        cell.cell_contents = contents[0]
+
+
+def _make_cell() -> CellType:
+    return CellType()
+
+
+def reduce_cell(cell: CellType) -> Any:
+    return _make_cell, (), cell_contents(cell), None, None, fill_cell
+
+
+def amend_class(cls: type, reduction: Any) -> Any:
+    """Make cloudpickle's reduction of a class build a new one, with the original's slots and name."""
+    if reduction is NotImplemented or len(reduction) < 3:
+        return reduction
+    make, (*arguments, _tracking_id, extra), *rest = reduction
+    if isinstance(arguments[0], type):  # the metaclass; an enum's arguments start otherwise
+        slots = {"__slots__": vars(cls)["__slots__"]} if "__slots__" in vars(cls) else {}
+        arguments[-1] = {**arguments[-1], **slots, "__qualname__": cls.__qualname__}
+    return make, (*arguments, None, extra), *rest

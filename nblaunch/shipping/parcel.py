@@ -1,0 +1,109 @@
+"""A parcel's file: array memory first, then an index of named pickles."""
+
+from __future__ import annotations
+
+import io
+import math
+import mmap
+import pickle
+import tempfile
+from collections.abc import Callable, Hashable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nblaunch.events import Parcel
+from nblaunch.shipping import placeholders
+from nblaunch.shipping.memory import Incoming, Outgoing, write_extents
+from nblaunch.shipping.pickler import Pickled
+from nblaunch.system import anonymous_file, free_memory
+
+_ALWAYS_FITS_BYTES = 16 * 2**20
+_PAGE_BYTES = 4096
+# Python objects take several times the room of their pickle.
+OBJECT_GROWTH = 3
+
+
+def fits_in_memory(byte_count: int) -> bool:
+    return byte_count < _ALWAYS_FITS_BYTES or byte_count < 0.9 * free_memory()
+
+
+def file_for(spill_folder: str) -> Callable[[int, int], io.FileIO]:
+    """Memory if there is room for the parcel and for a copy made from it, else the disk."""
+
+    def open_file(array_bytes: int, object_bytes: int) -> io.FileIO:
+        if fits_in_memory(2 * (array_bytes + object_bytes)):
+            return anonymous_file()
+        Path(spill_folder).mkdir(mode=0o700, parents=True, exist_ok=True)
+        return tempfile.TemporaryFile(buffering=0, dir=spill_folder)
+
+    return open_file
+
+
+def write_parcel(
+    pickles: Mapping[Any, Pickled], memory: Outgoing, open_file: Callable[[int, int], io.FileIO]
+) -> Parcel:
+    layout, writes = memory.lay_out()
+    file = open_file(layout.size, sum(len(pickled.body) for pickled in pickles.values()))
+    with open(file.fileno(), "wb", closefd=False) as writer:
+        write_extents(writer, writes)
+        index_offset = writer.tell()
+        pickle.dump((layout, dict(pickles)), writer, protocol=5)
+        return Parcel(file, index_offset, writer.tell())
+
+
+class Reader:
+    """Loads a parcel's pickles. A pickle may refer, by number, to what was `shipped` and to those of earlier pickles."""
+
+    def __init__(
+        self,
+        parcel: Parcel,
+        namespace: dict[str, Any],
+        shipped: dict[int, Any] | None = None,
+        *,
+        device: torch.device | None = None,
+        shared: bool = False,
+    ) -> None:
+        """Tensors from a GPU go to `device`. If `shared`, arrays are mapped even when a copy would fit."""
+        self.objects: dict[int, Any] = {}
+        self._shipped = shipped or {}
+        self._namespace = namespace
+        layout, self.pickles = pickle.loads(_read(parcel))
+        mapped = shared or not fits_in_memory(layout.size)
+        self.memory = Incoming(parcel.file, layout, device or torch.device("cpu"), _PAGE_BYTES if mapped else math.inf)
+
+    def load(self, key: Hashable) -> Any:
+        pickled: Pickled = self.pickles.pop(key)
+        supplied = {"MEMORY": self.memory, "NAMESPACE": self._namespace}
+        buffers = (self.memory.buffer(*buffer) for buffer in pickled.buffers)
+        unpickler = _Unpickler(io.BytesIO(pickled.body), buffers=buffers)
+        unpickler.supplied, unpickler.shipped, unpickler.objects = supplied, self._shipped, self.objects
+        value = unpickler.load()
+        self.objects.update((pickled.first_number + index, each) for index, each in unpickler.memo.copy().items())
+        return value
+
+
+def _read(parcel: Parcel) -> bytes:
+    # Mapped, because every rank holds the same open file, and so the same position in it.
+    with mmap.mmap(parcel.file.fileno(), parcel.size, access=mmap.ACCESS_READ) as whole:
+        return whole[parcel.index_offset :]
+
+
+class _Unpickler(pickle.Unpickler):
+    supplied: dict[str, Any]
+    shipped: dict[int, Any]
+    objects: dict[int, Any]
+    memo: Any
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == placeholders.__name__ and name in self.supplied:
+            return self.supplied[name]
+        return super().find_class(module, name)
+
+    def persistent_load(self, number: int) -> Any:
+        if number in self.shipped:
+            return self.shipped[number]
+        if number not in self.objects:
+            raise pickle.UnpicklingError("a part of it belongs to another value that didn't load")
+        return self.objects[number]

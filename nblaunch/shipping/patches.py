@@ -1,0 +1,142 @@
+"""State that the notebook put into imported code, which importing it afresh in a rank would lose."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from nblaunch.modules import is_users_own
+from nblaunch.shipping.definitions import is_importable
+from nblaunch.shipping.history import ANY_ATTRIBUTE, Target, parse_quietly, source_of
+from nblaunch.shipping.kinds import is_stateful
+
+
+class Patch(NamedTuple):
+    root: Any  # something that pickles by name
+    target: Target
+    value: Any
+
+    def apply(self) -> None:
+        attributes, key = self.target.attributes, self.target.key
+        if key:
+            functools.reduce(getattr, attributes, self.root)[key[0]] = self.value
+        else:
+            setattr(functools.reduce(getattr, attributes[:-1], self.root), attributes[-1], self.value)
+
+
+def assigned_by_notebook(targets: Iterable[Target], namespace: dict[str, Any], by_name: Any) -> Iterator[Patch]:
+    """The present value of everything imported that a cell has a statement to assign to."""
+    for target in targets:
+        root = namespace.get(target.variable)
+        imported = (
+            isinstance(root, ModuleType) or id(root) in by_name or (isinstance(root, type) and is_importable(root))
+        )
+        # `sys` and the environment describe a process, and a rank has its own.
+        if not imported or root is sys or root is os.environ or "environ" in target.attributes:
+            continue
+        with contextlib.suppress(Exception):  # the statement may never have run
+            yield from list(_present_values(root, target))
+
+
+def _present_values(root: Any, target: Target) -> Iterator[Patch]:
+    if target.key:
+        yield Patch(root, target, functools.reduce(getattr, target.attributes, root)[target.key[0]])
+        return
+    *parents, last = target.attributes
+    owner = functools.reduce(getattr, parents, root)
+    for name in _data_names(owner) if last == ANY_ATTRIBUTE else [last]:
+        # A class's own dict has the descriptor, such as a staticmethod, that getattr() would unwrap.
+        value = vars(owner)[name] if isinstance(owner, type) else getattr(owner, name)
+        yield Patch(root, target._replace(attributes=(*parents, name)), value)
+
+
+def _data_names(owner: object) -> list[str]:
+    own = is_users_own(owner.__name__ if isinstance(owner, ModuleType) else owner.__module__)
+    return [
+        name
+        for name, value in vars(owner).items()
+        if getattr(value, "__module__", None) == "__main__"
+        or (own and not name.startswith("_") and not isinstance(value, (ModuleType, type, FunctionType)))
+    ]
+
+
+def users_modules(names: Iterable[str]) -> list[ModuleType]:
+    """Those of the named modules that are the user's own, and the user's modules that they import."""
+    found: dict[str, ModuleType] = {}
+    pending = list(names)
+    while pending:
+        name = pending.pop()
+        if name not in found and is_users_own(name):
+            module = found[name] = sys.modules[name]
+            pending += _outline(module).imports
+            for value in list(vars(module).values()):
+                if isinstance(value, (ModuleType, type, FunctionType)):
+                    pending.append(value.__name__ if isinstance(value, ModuleType) else value.__module__)
+    return [found[name] for name in sorted(found)]
+
+
+def held_by_modules(modules: list[ModuleType]) -> Iterator[Patch]:
+    """What the user's modules hold that can change after import: mutable values, and names declared global."""
+    mutable: set[int] = set()
+    for module in modules:
+        outline, variables = _outline(module), vars(module)
+        for name in outline.assigned:
+            if _can_change(variables.get(name)):
+                mutable.add(id(variables[name]))
+        for name in sorted(outline.declared_global & variables.keys()):
+            yield Patch(module, Target(module.__name__, (name,)), variables[name])
+        for class_name, name in outline.class_attributes:
+            if isinstance(cls := variables.get(class_name), type) and _can_change(vars(cls).get(name)):
+                yield Patch(module, Target(module.__name__, (class_name, name)), vars(cls)[name])
+    for module in modules:  # under every name, since `from config import settings` makes another
+        for name, value in list(vars(module).items()):
+            if id(value) in mutable:
+                yield Patch(module, Target(module.__name__, (name,)), value)
+
+
+def _can_change(value: Any) -> bool:
+    if isinstance(value, (ModuleType, type, FunctionType)) or hasattr(type(value), "__get__"):
+        return False
+    return is_stateful(value) and type(value).__module__ not in ("typing", "logging", "dataclasses")
+
+
+class _Outline(NamedTuple):
+    assigned: list[str]
+    class_attributes: list[tuple[str, str]]
+    declared_global: set[str]
+    imports: list[str]
+
+
+def _outline(module: ModuleType) -> _Outline:
+    return _outline_source(source_of(module))
+
+
+@functools.lru_cache(maxsize=4096)
+def _outline_source(source: str) -> _Outline:
+    tree = parse_quietly(source)
+    outline = _Outline(list(_assigned(tree)), [], set(), [])
+    for node in tree.body:
+        if isinstance(node, ast.ClassDef):
+            outline.class_attributes.extend((node.name, name) for name in _assigned(node))
+    for each in ast.walk(tree):
+        if isinstance(each, ast.Global):
+            outline.declared_global.update(each.names)
+        elif isinstance(each, ast.Import):
+            outline.imports.extend(alias.name for alias in each.names)
+        elif isinstance(each, ast.ImportFrom) and each.module:
+            outline.imports.append(each.module)
+    return outline
+
+
+def _assigned(scope: ast.AST) -> Iterator[str]:
+    for node in ast.iter_child_nodes(scope):
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) and not node.id.startswith("__"):
+            yield node.id
+        elif not isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)):
+            yield from _assigned(node)

@@ -1,0 +1,55 @@
+"""What a rank can be asked to run."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from types import CodeType
+from typing import Any, NamedTuple
+
+CONTEXT_NAMES = ("rank", "local_rank", "world_size", "device")
+
+
+class Call(NamedTuple):
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    takes_index: bool
+    argument_names: tuple[str, ...]  # the notebook's name for each of args and kwargs, for messages
+
+    def run(self, namespace: dict[str, Any], rank: int) -> Any:
+        value = self.function(*([rank] if self.takes_index else []), *self.args, **self.kwargs)
+        return _await(value) if inspect.iscoroutine(value) else value
+
+    def arguments(self) -> dict[str, Any]:
+        return dict(zip(self.argument_names, (*self.args, *self.kwargs.values()), strict=True))
+
+
+class Cell(NamedTuple):
+    statements: CodeType
+    last_expression: CodeType | None
+    context_names: tuple[str, ...]  # those of CONTEXT_NAMES that the rank is to define
+    device_as_text: bool
+    out: tuple[str, ...] | None
+    gather: tuple[str, ...]
+
+    def run(self, namespace: dict[str, Any], rank: int) -> Any:
+        _evaluate(self.statements, namespace)
+        return _evaluate(self.last_expression, namespace) if self.last_expression else None
+
+    def codes(self) -> list[CodeType]:
+        return [code for code in (self.statements, self.last_expression) if code]
+
+
+Work = Call | Cell
+
+
+def _evaluate(code: CodeType, namespace: dict[str, Any]) -> Any:
+    value = eval(code, namespace)
+    return _await(value) if code.co_flags & inspect.CO_COROUTINE else value
+
+
+def _await(coroutine: Any) -> Any:
+    import asyncio
+
+    return asyncio.run(coroutine)

@@ -1,0 +1,35 @@
+"""Which view suits the place where the launch was made."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import re
+
+import psutil
+
+from nblaunch.modules import running_shell
+from nblaunch.planning.options import Options
+from nblaunch.view.notebook import NotebookView
+from nblaunch.view.text import TextView
+
+_BATCH_RUNNER = re.compile(r"papermill|(jupyter-)?nbconvert|jupyter-execute|jupyter-run")
+
+
+def choose_view(options: Options) -> NotebookView | TextView:
+    shell = running_shell()
+    if not hasattr(shell, "kernel"):
+        return TextView(options.log_line_prefix_template)
+    if os.environ.get("KAGGLE_KERNEL_RUN_TYPE") == "Batch" or _started_by_batch_runner():
+        return TextView(options.log_line_prefix_template, shell)
+    return NotebookView(shell)
+
+
+@functools.cache
+def _started_by_batch_runner() -> bool:
+    with contextlib.suppress(psutil.Error):
+        return any(
+            _BATCH_RUNNER.fullmatch(os.path.basename(word)) for word in psutil.Process(os.getppid()).cmdline()[:3]
+        )
+    return False

@@ -1,0 +1,139 @@
+"""Every rank at a glance, as HTML."""
+
+from __future__ import annotations
+
+import html
+import re
+import statistics
+import time
+from typing import Any, NamedTuple
+
+from nblaunch import phrases
+from nblaunch.run.state import RankState, RunState
+from nblaunch.run.tracebacks import without_colour
+
+_MOST_FULL_ROWS = 12
+_MOST_METRICS = 4
+_SIGNS = {
+    "starting": "○",
+    "running": "▶",
+    "stopping": "◌",
+    "debugging": "⚑",
+    "done": "✓",
+    "failed": "✗",
+    "timed out": "✗",
+}
+# tqdm's `name: 40%|██  | 4/10 [00:01<00:02, 3.0it/s]`, and rich's `name ━━━╸ 4/10 0:00:01 • 0:00:02 3.0it/s`.
+_BAR = re.compile(
+    r"(?P<name>.*?):?\s*(?:(?P<percent>\d+)%\|[^|]*\||[━╸╺]{4,})\s*(?P<done>[\d.]+\w?)/(?P<total>[\d.]+\w?)(?P<rest>.*)"
+)
+_TIMING = re.compile(r"\s*\[[\d:]+<(?P<left>[\d:?]+),\s*(?P<rate>[^,\]]+)(?P<more>[^\]]*)\]")
+
+
+class Progress(NamedTuple):
+    name: str
+    share: float
+    text: str
+
+
+def progress_of(rank: RankState) -> Progress | None:
+    """The rank's innermost bar, or its last one."""
+    screen = rank.screen
+    for line in reversed([*screen.lines_from(max(0, screen.count - 3), 3), *screen.open_lines()]):
+        text = without_colour(line.text[:1000])
+        if "/" in text and ("%|" in text or "━" in text) and (bar := _BAR.match(text)):
+            counted = bar["done"].isdecimal() and bar["total"].isdecimal() and int(bar["total"])
+            share = int(bar["done"]) / int(bar["total"]) if counted else int(bar["percent"] or 0) / 100
+            rest = bar["rest"].strip()
+            if timing := _TIMING.match(bar["rest"]):
+                left = f" · {timing['left']} left" if share < 1 and timing["left"] != "?" else ""
+                rest = f"{timing['rate']}{left}{timing['more']}"
+            return Progress(bar["name"].strip(), min(share, 1), f"{bar['done']}/{bar['total']} · {rest}")
+    return None
+
+
+def lagging(state: RunState, bars: list[Progress | None]) -> set[int]:
+    """The running ranks that are well behind the middle one."""
+    steps = statistics.median_high(rank.next_step for rank in state.ranks)
+    behind = {rank.rank for rank in state.ranks if 0 < rank.next_step < 0.75 * steps - 5}
+    for rank, bar in zip(state.ranks, bars, strict=True):
+        if (
+            bar
+            and bar.share < statistics.median_high(each.share for each in bars if each and each.name == bar.name) - 0.25
+        ):
+            behind.add(rank.rank)
+    return {number for number in behind if state.ranks[number].status == "running"}
+
+
+def status_line(state: RunState) -> str:
+    """`done in 3.1 s`."""
+    elapsed = (state.ended_at or time.monotonic()) - state.started_at
+    if state.ended_at is None:
+        return f"{state.status} · {phrases.duration(int(elapsed)).replace('.0', '')}"
+    return f"{state.status} {'in' if state.status == 'done' else 'after'} {phrases.duration(elapsed)}"
+
+
+def metrics_text(metrics: dict[str, Any]) -> str:
+    shown = list(metrics.items())[:_MOST_METRICS]
+    return " · ".join(f"{name} {f'{value:.4g}' if isinstance(value, float) else value}"[:40] for name, value in shown)
+
+
+def _memory(rank: RankState) -> str:
+    if not rank.usage:
+        return ""
+    device = "" if rank.usage.device_bytes is None else f"GPU {phrases.size(rank.usage.device_bytes)} · "
+    return f"{device}RAM {phrases.size(rank.usage.host_bytes)}"
+
+
+def _badge(status: str) -> str:
+    sign = "▼" if status == "lagging" else _SIGNS.get(status, "■")
+    return f'<span class="nbl-{status.split()[0]}">{sign} {status}</span>'
+
+
+def _meter(bar: Progress | None) -> str:
+    return f'<span class="nbl-bar"><i style="width:{bar.share:.0%}"></i></span>' if bar else ""
+
+
+def _row(rank: RankState, status: str, bar: Progress | None) -> str:
+    progress = html.escape(f"{bar.name[:24]} {bar.text[:80]}") if bar else ""
+    cells = (
+        f"rank {rank.rank}",
+        _badge(status),
+        _meter(bar),
+        progress,
+        html.escape(metrics_text(rank.metrics)),
+        _memory(rank),
+    )
+    return f'<tr class="nbl-row-{status}">{"".join(f"<td>{cell}</td>" for cell in cells)}</tr>'
+
+
+def _tile(rank: RankState, status: str, bar: Progress | None) -> str:
+    tip = html.escape(
+        " · ".join(filter(None, [status, bar and bar.text[:40], metrics_text(rank.metrics), _memory(rank)]))
+    )
+    sign = "▼" if status == "lagging" else _SIGNS.get(status, "■")
+    return f'<span class="nbl-tile nbl-row-{status}" title="{tip}"><b class="nbl-{status}">{sign}</b> {rank.rank}{_meter(bar)}</span>'
+
+
+def draw(state: RunState) -> str:
+    bars = [progress_of(rank) for rank in state.ranks]
+    behind = lagging(state, bars)
+    ranks = [
+        (rank, "lagging" if rank.rank in behind else rank.status, bar)
+        for rank, bar in zip(state.ranks, bars, strict=True)
+    ]
+    tiles = ""
+    if len(ranks) > _MOST_FULL_ROWS:  # a tile each, and full rows for rank 0 and for those that need a look
+        tiles = f'<div class="nbl-tiles">{"".join(_tile(*each) for each in ranks)}</div>'
+        notable = sorted((each for each in ranks[1:] if each[1] in ("failed", "lagging")), key=lambda each: each[1])
+        ranks = [ranks[0], *notable[:5]]
+    messages = "".join(
+        f'<div class="nbl-notice">{html.escape(without_colour(text))}</div>'
+        for text in (state.notice, *state.notes)
+        if text
+    )
+    elapsed = status_line(state).removeprefix(state.status)
+    return (
+        f'<div class="nbl-header"><b>{_badge(state.status)}</b>{elapsed}<span>{html.escape(state.title)}</span></div>'
+        f'{tiles}<table class="nbl-ranks">{"".join(_row(*each) for each in ranks)}</table>{messages}'
+    )

@@ -1,0 +1,94 @@
+"""Who this rank is. Outside a launch, the answers are those of a world of one."""
+
+from __future__ import annotations
+
+import numbers
+import threading
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TextIO
+
+from nblaunch import events
+
+if TYPE_CHECKING:
+    import torch
+
+    from nblaunch.worker.link import Link
+
+
+@dataclass
+class Context:
+    rank: int
+    world_size: int
+    link: Link
+    namespace: dict[str, Any]
+    output: TextIO
+    device: torch.device
+    spill_folder: str = ""
+
+
+# XLA replicas may be threads of one process. Threads that the user starts belong to the first.
+_of_thread = threading.local()
+_of_process: list[Context] = []
+
+
+def enter(context: Context) -> None:
+    _of_thread.context = context
+    _of_process.append(context)
+
+
+def current() -> Context | None:
+    return getattr(_of_thread, "context", _of_process[0] if _of_process else None)
+
+
+def rank() -> int:
+    """This rank's number, from 0."""
+    return context.rank if (context := current()) else 0
+
+
+def local_rank() -> int:
+    """This rank's number on its machine."""
+    return rank()
+
+
+def world_size() -> int:
+    """The number of ranks."""
+    return context.world_size if (context := current()) else 1
+
+
+def device() -> torch.device:
+    """This rank's device. Outside a launch it is the current GPU, or else the CPU."""
+    if context := current():
+        return context.device
+    import torch
+
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def log(step: float | None = None, **metrics: Any) -> None:
+    """Record numbers for the live curves and for `run.metrics`. `step` counts up by itself if left out."""
+    if "rank" in metrics:
+        raise TypeError("log() records the rank itself. Give that metric another name.")
+    values = {name: _plain(name, value) for name, value in metrics.items()}
+    at = None if step is None else _plain("step", step)
+    if isinstance(at, str):
+        raise TypeError(f"log() needs a number for `step`, not {at!r}.")
+    if context := current():
+        context.link.tell(events.Logged(at, values))
+
+
+def _plain(name: str, value: Any) -> Any:
+    try:
+        value = value.item() if hasattr(value, "item") else value
+    except (ValueError, RuntimeError):
+        raise TypeError(f"log() needs one number for `{name}`, not shape {tuple(value.shape)}.") from None
+    for abstract, concrete in ((numbers.Integral, int), (numbers.Real, float), (str, str)):
+        if isinstance(value, abstract):
+            return concrete(value)
+    if value is not None:
+        raise TypeError(f"log() needs a number for `{name}`, not a {type(value).__name__}.")
+    return None
+
+
+def note(text: str) -> None:
+    if context := current():
+        context.link.tell(events.Noted(text))

@@ -1,0 +1,62 @@
+"""The default process group, made on the supervisor's store."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from nblaunch.events import Group
+
+_init_process_group = dist.init_process_group
+
+
+class DefaultGroup:
+    def __init__(self, rank: int, group: Group, device: torch.device) -> None:
+        self._rank, self._group, self._device = rank, group, device
+        self._store = dist.TCPStore("127.0.0.1", group.port, is_master=False)
+        self._generations = itertools.count()
+
+    def start(self) -> None:
+        """Make the group, and let the user's own init_process_group() find or remake it."""
+
+        @functools.wraps(_init_process_group)
+        def init_process_group(*args: Any, **kwargs: Any) -> None:
+            self._on_users_call(**inspect.signature(_init_process_group).bind(*args, **kwargs).arguments)
+
+        if dist.is_initialized():  # the kernel's own, inherited through a fork
+            dist.distributed_c10d._world = dist.distributed_c10d._World()
+            dist.GroupMember.WORLD = None
+        self._make(self._group.backend)
+        dist.init_process_group = dist.distributed_c10d.init_process_group = init_process_group
+
+    def _make(self, backend: str, **options: Any) -> None:
+        store = dist.PrefixStore(f"nblaunch/{next(self._generations)}", self._store)
+        if backend == "nccl":
+            options["device_id"] = self._device
+        _init_process_group(backend, store=store, rank=self._rank, world_size=self._group.size, **options)
+        # Otherwise a rank that ends at once could break a peer's handshake.
+        if store.add("arrived", 1) == self._group.size:
+            store.set("ready", "")
+        store.wait(["ready"])
+
+    def _on_users_call(self, backend: str | None = None, rank: int = -1, world_size: int = -1, **options: Any) -> None:
+        if rank not in (-1, self._rank) or world_size not in (-1, self._group.size):
+            raise ValueError(
+                f"init_process_group() was given rank={rank} and world_size={world_size}, but this is rank "
+                f"{self._rank} of {self._group.size}. Leave both out, or pass nblaunch.rank() and nblaunch.world_size()."
+            )
+        chosen = str(backend or self._group.backend).lower()
+        if "nccl" in chosen and self._group.backend == "gloo":
+            chosen = "gloo"
+        # The address, port and store that they name give way to ours, which can't clash.
+        kept = {name: options[name] for name in ("timeout", "pg_options") if options.get(name) is not None}
+        if dist.is_initialized():
+            if chosen == dist.get_backend() and not kept:
+                return
+            dist.destroy_process_group()
+        self._make(chosen, **kept)

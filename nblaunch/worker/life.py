@@ -1,0 +1,126 @@
+"""A rank from start to end."""
+
+from __future__ import annotations
+
+import builtins
+import io
+import os
+import socket
+import sys
+import threading
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+
+from nblaunch.channel import Channel
+from nblaunch.events import Group, Task
+from nblaunch.worker import context, process
+from nblaunch.worker.group import DefaultGroup
+from nblaunch.worker.link import Link
+from nblaunch.worker.prompts import route_prompts_to_notebook
+from nblaunch.worker.task import report_error, run_task
+from nblaunch.worker.threads import limit_threads
+
+
+class CheckIn(NamedTuple):
+    """What a rank hands to its supervisor."""
+
+    rank: int
+    pid: int
+    process_group: int
+    thread: int | None  # set where the process has several ranks
+    channel: Channel
+    output: io.FileIO
+    stacks: io.FileIO
+
+
+class _Process:
+    """What the ranks of one process share. It is one rank, except for XLA's replica threads."""
+
+    lock = threading.Lock()
+    stacks: io.FileIO | None = None
+    ranks_ended = 0
+
+
+def live(rank: int, group: Group, door: socket.socket, device: torch.device, ranks_in_process: int = 1) -> None:
+    me = _check_in(rank, group, door, device, threaded=ranks_in_process > 1)
+    try:
+        task = _get_ready(me, group, ranks_in_process)
+        run_task(task, me, interactive=group.interactive)
+    except EOFError:  # the notebook had no task for us
+        pass
+    except BaseException as error:
+        report_error(error, me)
+    with _Process.lock:
+        _Process.ranks_ended += 1
+        if _Process.ranks_ended == ranks_in_process:
+            process.run_exit_hooks(wait_for_threads=threading.current_thread() is threading.main_thread())
+    me.link.close()
+
+
+def _check_in(rank: int, group: Group, door: socket.socket, device: torch.device, threaded: bool) -> context.Context:
+    main = ModuleType("__main__")
+    vars(main)["__builtins__"] = builtins
+    read_end, write_end = os.pipe()
+    with _Process.lock:
+        if _Process.stacks is None:
+            process.capture_output(write_end, per_thread=threaded)
+            _Process.stacks = process.record_stacks(all_threads=threaded)
+            _set_up_interpreter(group)
+            sys.modules["__main__"] = main
+    near, far = Channel.pair()
+    me = context.Context(rank, group.size, Link(near), vars(main), process.unbuffered_text(write_end), device)
+    context.enter(me)
+    entrance, thread = Channel(os.dup(door.fileno())), threading.get_ident() if threaded else None
+    with io.FileIO(read_end) as output:
+        entrance.send(CheckIn(rank, os.getpid(), os.getpgrp(), thread, far, output, _Process.stacks))
+    entrance.close()
+    far.close()
+    return me
+
+
+def _set_up_interpreter(group: Group) -> None:
+    route_prompts_to_notebook()
+    if group.interactive:
+        from nblaunch.worker.shell import start_shell
+
+        start_shell()
+
+
+def _get_ready(me: context.Context, group: Group, ranks_in_process: int) -> Task:
+    """Wait for the task. All that needs no device is done first, in case the ranks were started ahead of it."""
+    limit_threads(group.threads)
+    if ranks_in_process == 1:  # threads share the environment and the default group, so they get neither
+        os.environ.update(_torchrun_variables(me.rank, group))
+        _refresh_libraries(me.rank)
+    default_group = DefaultGroup(me.rank, group, me.device) if ranks_in_process == 1 else None
+    if default_group and group.backend == "gloo":
+        default_group.start()
+    task: Task = me.link.receive()
+    if me.device.type == "cuda":
+        torch.cuda.set_device(me.device)
+    if default_group and group.backend != "gloo":
+        default_group.start()
+    return task
+
+
+def _torchrun_variables(rank: int, group: Group) -> dict[str, str]:
+    return {
+        **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)),
+        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(group.size)),
+        "GROUP_RANK": "0",
+        "GROUP_WORLD_SIZE": "1",
+        "ROLE_NAME": "default",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(group.port),
+    }
+
+
+def _refresh_libraries(rank: int) -> None:
+    """Correct what libraries concluded about the world before this process was a rank."""
+    for name in ("lightning_utilities.core.rank_zero", "torchmetrics.utilities.prints"):
+        if name in sys.modules:
+            sys.modules[name].rank_zero_only.rank = rank
+    if state := sys.modules.get("accelerate.state"):
+        state.AcceleratorState._reset_state(reset_partial_state=True)

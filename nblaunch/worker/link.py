@@ -1,0 +1,120 @@
+"""A rank's line to the notebook, and the interrupts that come from it."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import itertools
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from nblaunch import events
+from nblaunch.channel import Channel
+from nblaunch.modules import is_library_path
+from nblaunch.worker.traces import is_lost_peer
+
+_links: list[Link] = []
+_interrupted = False
+
+
+class Link:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._thread = threading.current_thread()
+        self._tickets = itertools.count()
+        self._asking = threading.Lock()
+        self._in_user_code = False
+        self._mid_message = False
+        self._interrupt_due = _interrupted
+        _links.append(self)
+
+    def tell(self, event: object) -> None:
+        if not self._channel.closed:  # it is, in a loader worker
+            with self._whole_message():
+                self._channel.send(event)
+
+    def receive(self) -> Any:
+        # A replica thread can only be interrupted between waits.
+        timeout_s = None if threading.current_thread() is threading.main_thread() else 0.1
+        while not self._channel.readable(timeout_s):
+            pass
+        with self._whole_message():
+            return self._channel.receive()
+
+    def ask(self, about: Any) -> Any:
+        if self._channel.closed:
+            raise RuntimeError(
+                "Only a rank itself can do this, not a process that it started, such as a loader worker."
+            )
+        with self._asking:
+            ticket = next(self._tickets)
+            self.tell(events.Question(ticket, about))
+            while (answer := self.receive()).ticket != ticket:  # for a question given up on
+                pass
+        if isinstance(answer.value, Exception):
+            raise answer.value
+        return answer.value
+
+    def close(self) -> None:
+        self._channel.close()
+
+    @contextlib.contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """The only place where KeyboardInterrupt is raised. One that came earlier is raised on entry."""
+        self._in_user_code = True
+        try:
+            self._raise_if_due()
+            yield
+        finally:
+            self._in_user_code = False
+
+    @contextlib.contextmanager
+    def _whole_message(self) -> Iterator[None]:
+        if threading.current_thread() is not self._thread:
+            yield
+            return
+        try:
+            self._mid_message = True
+            yield
+        finally:
+            self._mid_message = False
+        self._raise_if_due()
+
+    def interrupt(self) -> None:
+        self._interrupt_due = True
+        if threading.current_thread() is self._thread:
+            self._raise_if_due()
+        elif self._in_user_code and not self._mid_message:
+            self._interrupt_due = False
+            thread = ctypes.c_ulong(self._thread.ident or 0)
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(KeyboardInterrupt))
+
+    def _raise_if_due(self) -> None:
+        if self._interrupt_due and self._in_user_code and not self._mid_message:
+            self._interrupt_due = False
+            self.tell(events.Unwinding())
+            if not _is_cleaning_up_after_lost_peer():
+                raise KeyboardInterrupt
+
+
+def _is_cleaning_up_after_lost_peer() -> bool:
+    """A peer's exit may reach the user's `finally` block first. The interrupt must not cut that save short."""
+    error = sys.exc_info()[1]
+    if error is None or error.__traceback__ is None or not is_lost_peer(error):
+        return False
+    return not is_library_path(error.__traceback__.tb_frame.f_code.co_filename)
+
+
+def listen_for_interrupts() -> None:
+    def on_interrupt(*_: object) -> None:
+        global _interrupted
+        # Replicas that share a process group each get every replica's signal.
+        if not _interrupted:
+            _interrupted = True
+            for link in _links:
+                link.interrupt()
+
+    signal.signal(signal.SIGINT, on_interrupt)
