@@ -47,6 +47,7 @@ class Group(NamedTuple):
     own_modules: dict[str, str | None]  # name and file
     arguments: list[str]
     interactive: bool
+    ahead: bool = False  # started before there is a task for it
 
 
 class Task(NamedTuple):

@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+from importlib import import_module
 from typing import Any
 
 from nblaunch.flags import magic_parser
-from nblaunch.modules import running_shell
+from nblaunch.modules import edited_modules, running_shell
 from nblaunch.run.servers import server
+from nblaunch.run.spare import spare
 
 
 def distributed(line: str, cell: str) -> Any:
@@ -26,20 +28,25 @@ def distributed(line: str, cell: str) -> Any:
 distributed.__doc__ = f"{distributed.__doc__}\n{magic_parser().format_help()}"
 
 
-def _warm_server(*_: object) -> None:
-    """Have the server import what the notebook just did, while the user reads on."""
+def _get_ready(*_: object) -> None:
+    """After each cell, prepare for the next launch while the user reads on."""
+    edited_modules()  # notes the files of the modules that the cell imported
     if sys.platform == "linux" and not os.environ.get("COLAB_TPU_ADDR"):
-        server.warm(server.warmth(dict(os.environ), running_shell().user_ns))
+        with contextlib.suppress(FileNotFoundError):  # the working folder is gone; a launch will say so
+            spare.refresh(running_shell().user_ns)
+    if "torch" in sys.modules:
+        import_module("nblaunch.magic")
 
 
 def load_ipython_extension(shell: Any) -> None:
     shell.register_magic_function(distributed, "cell")
-    shell.events.register("post_run_cell", _warm_server)
-    _warm_server()
+    shell.events.register("post_run_cell", _get_ready)
+    _get_ready()
 
 
 def unload_ipython_extension(shell: Any) -> None:
     shell.magics_manager.magics["cell"].pop("distributed", None)
     with contextlib.suppress(ValueError):
-        shell.events.unregister("post_run_cell", _warm_server)
+        shell.events.unregister("post_run_cell", _get_ready)
+    spare.forget()
     server.stop()

@@ -6,7 +6,7 @@ import argparse
 import re
 import shlex
 from dataclasses import fields
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from nblaunch.errors import OptionError
 from nblaunch.planning.options import NAMES, Options, suggestion
@@ -14,6 +14,12 @@ from nblaunch.planning.options import NAMES, Options, suggestion
 _ALL = "all"
 # Quoted text, or a comment. That starts a word, so `--env COLOUR=#fff` has none.
 _COMMENT = re.compile(r"""("[^"]*"|'[^']*')|(?<!\S)#.*""")
+
+
+class MagicLine(NamedTuple):
+    options: dict[str, Any]
+    out: tuple[str, ...] | None
+    gather: tuple[str, ...]
 
 
 class _Parser(argparse.ArgumentParser):
@@ -51,14 +57,12 @@ def magic_parser() -> argparse.ArgumentParser:
 _PARSER = magic_parser()
 
 
-def parse_line(line: str) -> tuple[dict[str, Any], tuple[str, ...] | None, tuple[str, ...]]:
-    """The options, the names of --out if it was given, and the names of --gather."""
+def parse_line(line: str) -> MagicLine:
     parsed, unknown = _PARSER.parse_known_args(_words(line))
     if unknown:
         known = re.findall(r"--[a-z-]+", _PARSER.format_help())
-        raise OptionError(
-            f"%%distributed doesn't know {unknown[0].partition('=')[0]!r}. {suggestion(unknown[0], dict.fromkeys(known))}"
-        )
+        flag = unknown[0].partition("=")[0]
+        raise OptionError(f"%%distributed doesn't know {flag!r}. {suggestion(flag, dict.fromkeys(known))}")
     options = {name: getattr(parsed, name) for name in NAMES}
     counts = {count for count in (parsed.count, parsed.num_processes, parsed.tpu) if count not in (None, _ALL)}
     if len(counts) > 1:
@@ -68,11 +72,8 @@ def parse_line(line: str) -> tuple[dict[str, Any], tuple[str, ...] | None, tuple
         options["accelerator"] = chosen
     if parsed.gpus not in (None, _ALL):
         options["devices"] = parsed.gpus
-    return (
-        options,
-        _names(parsed.out, "--out") if parsed.out else None,
-        _names(parsed.gather or [], "--gather"),
-    )
+    out = _names(parsed.out, "--out") if parsed.out else None
+    return MagicLine(options, out, _names(parsed.gather or [], "--gather"))
 
 
 def _words(line: str) -> list[str]:

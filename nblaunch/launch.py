@@ -18,7 +18,8 @@ from nblaunch.planning.plan import Plan, make_plan
 from nblaunch.run.folder import RunFolder
 from nblaunch.run.handle import Run
 from nblaunch.run.monitor import Monitor
-from nblaunch.run.servers import Supervisor, server, start_supervisor
+from nblaunch.run.servers import Supervisor, server, start_group
+from nblaunch.run.spare import spare
 from nblaunch.run.state import RunState
 from nblaunch.shipping.outbound import Needs, Shipment, ship
 from nblaunch.shipping.work import Work
@@ -52,19 +53,19 @@ def launch(plan: Plan, work: Work, namespace: dict[str, Any], needs: Needs) -> R
     if plan.start_method == "forkserver":
         server.warm(warmth)  # it can import while we pickle
     shipment = ship(work, namespace, needs, plan.num_processes)
+    spare.expect(plan)
     gpu_held = _release_gpu_cache()
 
-    def start_group(attempt: int) -> Supervisor:
-        supervisor = start_supervisor(plan.start_method, warmth)
+    def start_attempt(attempt: int) -> Supervisor:
         environment = {**group.environment, "TORCHELASTIC_RESTART_COUNT": str(attempt)}
-        supervisor.channel.send(group._replace(environment=environment))
-        return supervisor
+        wanted = group._replace(environment=environment)
+        return spare.take(wanted, warmth) or start_group(wanted, warmth)
 
     view = choose_view(plan.options)
     state = RunState(_title(plan, shipment, gpu_held), plan.num_processes, time.monotonic(), view.tail_lines)
     state.notes += shipment.notes
     task = events.Task(shipment.parcel, str(folder.path), plan.options.debug)
-    monitor = Monitor(state, plan.options, folder, task, start_group)
+    monitor = Monitor(state, plan.options, folder, task, start_attempt)
     _last_run = Run(plan, shipment, state, monitor, folder, view, gpu_held)
     return _last_run
 

@@ -53,14 +53,16 @@ def _compile(shell: Any, line: str, body: str) -> tuple[ast.Module, CodeType, Co
     filename = shell.compile.cache(source, number, raw_code=f"%%distributed {line}\n{body}")
     tree = shell.transform_ast(ast.parse(source, filename))
     flags = shell.compile.flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-    shows_value = tree.body and isinstance(tree.body[-1], ast.Expr) and not shell.displayhook.quiet()
-    statements = ast.Module(tree.body[:-1] if shows_value else tree.body, [])
-    last = (
-        compile(ast.Expression(tree.body[-1].value), filename, "eval", flags, dont_inherit=True)
-        if shows_value
-        else None
-    )
-    return tree, compile(statements, filename, "exec", flags, dont_inherit=True), last
+    statements, last = tree.body, None
+    if statements and isinstance(final := statements[-1], ast.Expr) and not _ends_with_semicolon(source, final):
+        statements = statements[:-1]
+        last = compile(ast.Expression(final.value), filename, "eval", flags, dont_inherit=True)
+    return tree, compile(ast.Module(statements, []), filename, "exec", flags, dont_inherit=True), last
+
+
+def _ends_with_semicolon(source: str, statement: ast.stmt) -> bool:
+    line = source.encode().splitlines()[(statement.end_lineno or 1) - 1]
+    return line[statement.end_col_offset :].lstrip().startswith(b";")
 
 
 def _refuse_unknown_names(names: tuple[str, ...], known: set[str], tree: ast.Module, namespace: dict[str, Any]) -> None:

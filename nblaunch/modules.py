@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import linecache
 import os
 import sys
 import sysconfig
@@ -62,3 +64,33 @@ def running_shell() -> Any:
     """IPython's shell, or None in a plain script, which never pays for importing IPython."""
     ipython = sys.modules.get("IPython")
     return ipython.get_ipython() if ipython else None
+
+
+def notebook_sources() -> list[str]:
+    """The code of every cell that has run, or of the script."""
+    if shell := running_shell():
+        return list(shell.history_manager.input_hist_parsed)
+    return [source_of(sys.modules["__main__"])]
+
+
+def source_of(module: object) -> str:
+    path = file_of(module) or ""
+    return "".join(linecache.getlines(path)) if path.endswith(".py") else ""
+
+
+_loaded_as: dict[str, tuple[object, float]] = {}
+
+
+def edited_modules() -> list[str]:
+    """The files of the user's modules that changed on disk after this was first called for their import."""
+    edited = []
+    for name in users_module_names():
+        with contextlib.suppress(KeyError, OSError):
+            spec, path = sys.modules[name].__spec__, file_of(sys.modules[name]) or ""
+            changed_at = os.stat(path).st_mtime
+            if name not in _loaded_as or _loaded_as[name][0] is not spec:  # a reload makes a new spec
+                _loaded_as[name] = spec, changed_at
+                linecache.checkcache(path)
+            elif _loaded_as[name][1] != changed_at:
+                edited.append(os.path.basename(path))
+    return edited

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from multiprocessing.process import BaseProcess
 
 import torch
-import torch.multiprocessing
+from torch.multiprocessing.spawn import start_processes
 
 from nblaunch import system
 from nblaunch.channel import Channel
@@ -27,7 +27,7 @@ def start_ranks(group: Group, door: socket.socket) -> list[BaseProcess]:
     entry, count = (_xla_host, 1) if group.accelerator == "tpu" else (_torch_rank, group.size)
     # Under "forkserver" this process is already the server's fork.
     method = "spawn" if group.start_method == "spawn" else "fork"
-    started = torch.multiprocessing.start_processes(entry, (group, door), count, join=False, start_method=method)
+    started = start_processes(entry, (group, door), count, join=False, start_method=method)
     return list(started.processes)
 
 

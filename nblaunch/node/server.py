@@ -104,7 +104,7 @@ class _Server:
         for name in warmth.libraries:
             if name not in sys.modules and name not in self._left_to_ranks:
                 self._import_library(name, warmth)
-        import_module("nblaunch.worker.threads").find_thread_pools(len(sys.modules))
+        import_module("nblaunch.worker.threads").limit_threads(1)
         gc.freeze()  # or each rank's first collection would copy every page
 
     def _is_stale(self, warmth: Warmth) -> bool:
@@ -131,6 +131,7 @@ class _Server:
             import_module("torch").set_num_threads(1)  # OpenMP's pool doesn't survive a fork
             for name in _ALWAYS:
                 import_module(name)
+            import_module("nblaunch.worker.rehearsal").rehearse()
             if warmth.interactive:
                 import_module("nblaunch.worker.shell").start_shell()
 
@@ -200,7 +201,7 @@ def _keeping_exit_hooks() -> Iterator[None]:
         hooks.append(functools.partial(hook, *args, **kwargs))
         return hook
 
-    atexit.register = keep  # type: ignore[assignment]
+    atexit.register = keep
     try:
         yield
     finally:

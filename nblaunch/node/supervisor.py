@@ -30,6 +30,7 @@ from nblaunch.worker.process import STACK_SIGNAL
 
 _PIPE_BYTES = 65536
 _OUTPUT_REST_S = 0.005
+_AHEAD_DELAY_S = 0.01
 _DUMP_TIME_S = 0.1
 _EXIT_PATIENCE_S = 5
 _MOST_PER_MESSAGE = 200  # each may hold a descriptor
@@ -238,7 +239,10 @@ def main(descriptor: int) -> NoReturn:
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        _Supervisor(notebook, outbox, notebook.receive()).run()
+        group: events.Group = notebook.receive()
+        if group.ahead:  # the cell that asked for them should end first
+            time.sleep(_AHEAD_DELAY_S)
+        _Supervisor(notebook, outbox, group).run()
     except EOFError:
         pass
     except ChildProcessError as error:

@@ -6,7 +6,7 @@ import os
 import sys
 
 from nblaunch.events import Group
-from nblaunch.modules import file_of, running_shell, users_module_names
+from nblaunch.modules import file_of, notebook_sources, running_shell, users_module_names
 from nblaunch.planning.plan import Plan
 from nblaunch.system import usable_cores
 
@@ -54,7 +54,11 @@ def describe_group(plan: Plan) -> Group:
 
 def _threads(plan: Plan, environment: dict[str, str]) -> int:
     chosen = environment.get("OMP_NUM_THREADS", "").partition(",")[0]
-    return max(1, int(chosen) if chosen.isdecimal() else usable_cores() // plan.num_processes)
+    if chosen.isdecimal():
+        return max(1, int(chosen))
+    if "torch" in sys.modules and any("set_num_threads" in source for source in notebook_sources()):
+        return int(sys.modules["torch"].get_num_threads())
+    return max(1, usable_cores() // plan.num_processes)
 
 
 def _for_cpu(plan: Plan, environment: dict[str, str]) -> None:

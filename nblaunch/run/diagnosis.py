@@ -77,7 +77,8 @@ def headline(state: RunState, timeout_s: float | None) -> str:
         return state.broke or "The run was stopped."
     if rank.succeeded:
         waiting = [each for each in state.ranks if each.raised]
-        return f"rank {rank.rank} finished while {_names(waiting)} still waited for it. Every rank must reach each collective."
+        advice = "Every rank must reach each collective."
+        return f"rank {rank.rank} finished while {_names(waiting)} still waited for it. {advice}"
     return _what_happened([each for each in state.ranks if each.failed and _fate(each) == _fate(rank)])
 
 

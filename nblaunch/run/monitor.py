@@ -6,7 +6,6 @@ Interrupts land on the main thread, so they never cut a message in half.
 from __future__ import annotations
 
 import codecs
-import contextlib
 import signal
 import threading
 import time
@@ -97,7 +96,7 @@ class Monitor:
         stopping = Stopping(self._state, self._options.timeout)
         try:
             while not self._closed and (self._has_task or not self.interrupts):
-                batch = supervisor.channel.receive() if supervisor.channel.readable(_TICK_S) else ()
+                batch = supervisor.receive(_TICK_S)
                 with self.lock:
                     self._supervisor = supervisor
                     for rank, event in batch:
@@ -113,7 +112,6 @@ class Monitor:
     def _let_go(self, supervisor: Supervisor) -> None:
         with self.lock:
             self._supervisor = None
-            supervisor.channel.close()  # which has the supervisor end whatever is left
             if self._state.broke and not self._has_task:
                 self._state.broke += f"\n{supervisor.last_words()}"
             for rank in self._state.ranks:
@@ -122,9 +120,7 @@ class Monitor:
                         signal_group(rank.joined.process_group, signal.SIGKILL)
                     rank.killed = True
                     self._handle(rank.rank, events.Exited(None), time.monotonic())
-        supervisor.errors.close()
-        with contextlib.suppress(ChildProcessError):
-            supervisor.reap()
+        supervisor.close()
 
     def _handle(self, rank: Any, event: object, now: float) -> None:
         state = self._state

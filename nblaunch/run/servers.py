@@ -9,10 +9,12 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+from nblaunch import events
 from nblaunch.channel import Channel
 from nblaunch.modules import file_of, is_library_path, running_shell
 from nblaunch.node.interpreter import Warmth, command
@@ -22,14 +24,36 @@ from nblaunch.system import anonymous_file
 _SUPERVISOR = "nblaunch.node.supervisor"
 
 
-class Supervisor(NamedTuple):
+@dataclass
+class Supervisor:
     channel: Channel
     errors: io.FileIO  # what it printed before any rank could capture it
-    reap: Callable[[], object]
+    reap: Callable[[], object] = lambda: None
+    backlog: list[tuple[Any, object]] = field(default_factory=list)
+
+    def receive(self, timeout_s: float) -> list[tuple[Any, object]]:
+        batch, self.backlog = self.backlog, []
+        return batch or (self.channel.receive() if self.channel.readable(timeout_s) else [])
+
+    def is_intact(self) -> bool:
+        """For one that has been left alone: whether it and all its ranks are still there."""
+        try:
+            while self.channel.readable():
+                self.backlog += self.channel.receive()
+        except EOFError:
+            return False
+        return not any(isinstance(event, (events.Exited, events.Broke, events.Closed)) for _, event in self.backlog)
 
     def last_words(self) -> str:
         size = os.fstat(self.errors.fileno()).st_size
         return os.pread(self.errors.fileno(), 2000, max(0, size - 2000)).decode(errors="replace").strip()
+
+    def close(self) -> None:
+        """The supervisor then ends whatever is left."""
+        self.channel.close()
+        self.errors.close()
+        with contextlib.suppress(ChildProcessError):
+            self.reap()
 
 
 def _start_interpreter(
@@ -87,7 +111,7 @@ class _ForkServer:
         with self._lock, contextlib.closing(far):
             self.warm(warmth)
             self._channel.send(far)
-            return Supervisor(near, io.FileIO(os.dup(self._errors.fileno())), reap=lambda: None)
+            return Supervisor(near, io.FileIO(os.dup(self._errors.fileno())))
 
     def stop(self) -> None:
         with self._lock:
@@ -115,7 +139,13 @@ def _library_path() -> list[str]:
     ]
 
 
-def start_supervisor(start_method: str, warmth: Warmth) -> Supervisor:
+def start_group(group: events.Group, warmth: Warmth) -> Supervisor:
+    supervisor = _start_supervisor(group.start_method, warmth)
+    supervisor.channel.send(group)
+    return supervisor
+
+
+def _start_supervisor(start_method: str, warmth: Warmth) -> Supervisor:
     if start_method == "forkserver":
         return server.fork(warmth)
     errors = anonymous_file()

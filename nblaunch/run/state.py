@@ -191,16 +191,21 @@ class RunState:
                     display.content, display.version = event, display.version + 1
             return
         self._clear_if_due(number)
-        same = (each for each in self.displays if each.content == event and number not in each.ranks)
-        # A loop that clears and draws again uses the same place each time.
-        vacant = (each for each in self.displays if each.content is None)
-        if display := (None if event.display_id else next(same, None)):
+        same = [each for each in self.displays if each.content == event and number not in each.ranks]
+        if same and not event.display_id:
+            display = same[0]
             display.ranks.append(number)
-        elif (display := next(vacant, None)) or len(self.displays) == _MOST_DISPLAYS:
-            if not display:
-                self.note(f"Only the first {_MOST_DISPLAYS - 1} figures and displays, and the last, are shown.")
-            display = display or self.displays[-1]
-            display.at, display.ranks, display.content = now, [number], event
         else:
-            self.displays.append(display := Display(now, [number], event))
+            display = self._place_for_display()
+            display.at, display.ranks, display.content = now, [number], event
         display.version += 1
+
+    def _place_for_display(self) -> Display:
+        # A loop that clears and draws again uses the same place each time.
+        if vacant := [each for each in self.displays if each.content is None]:
+            return vacant[0]
+        if len(self.displays) < _MOST_DISPLAYS:
+            self.displays.append(Display(0, [], None))
+        else:
+            self.note(f"Only the first {_MOST_DISPLAYS - 1} figures and displays, and the last, are shown.")
+        return self.displays[-1]

@@ -89,6 +89,6 @@ def amend_class(cls: type, reduction: Any) -> Any:
         return reduction
     make, (*arguments, _tracking_id, extra), *rest = reduction
     if isinstance(arguments[0], type):  # the metaclass; an enum's arguments start otherwise
-        slots = {"__slots__": vars(cls)["__slots__"]} if "__slots__" in vars(cls) else {}
+        slots = {"__slots__": vars(cls)["__slots__"]} if vars(cls).get("__slots__") else {}
         arguments[-1] = {**arguments[-1], **slots, "__qualname__": cls.__qualname__}
     return make, (*arguments, None, extra), *rest

@@ -5,13 +5,12 @@ from __future__ import annotations
 import ast
 import contextlib
 import functools
-import linecache
 import sys
 import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from nblaunch.modules import file_of, is_library, is_users_own, running_shell, users_module_names
+from nblaunch.modules import is_library, is_users_own, notebook_sources, running_shell, source_of, users_module_names
 
 
 class Target(NamedTuple):
@@ -33,13 +32,8 @@ class Import(NamedTuple):
 ANY_ATTRIBUTE = "*"  # setattr() with a name that the source doesn't show
 
 
-def statements(namespace: dict[str, Any]) -> list[Target | Import]:
-    """Those of every cell that has run, or of the script."""
-    if shell := running_shell():
-        sources = shell.history_manager.input_hist_parsed
-    else:
-        sources = ["".join(linecache.getlines(namespace.get("__file__", "")))]
-    return list(dict.fromkeys(found for source in sources for found in _scan(source)))
+def statements() -> list[Target | Import]:
+    return list(dict.fromkeys(found for source in notebook_sources() for found in _scan(source)))
 
 
 def imported_modules(found: list[Target | Import]) -> list[str]:
@@ -52,18 +46,13 @@ def imported_modules(found: list[Target | Import]) -> list[str]:
 def libraries_in_use(namespace: dict[str, Any]) -> list[str]:
     """The installed modules that the notebook and the user's modules have imported, or hold something of."""
     own_sources = (source_of(sys.modules.get(name)) for name in users_module_names())
-    names = imported_modules([*statements(namespace), *(found for source in own_sources for found in _scan(source))])
+    names = imported_modules([*statements(), *(found for source in own_sources for found in _scan(source))])
     hidden = getattr(running_shell(), "user_ns_hidden", ())
     values = [value for name, value in list(namespace.items()) if name not in hidden]
     classes = {value if issubclass(type(value), type) else type(value) for value in values}
     return [
         name for name in dict.fromkeys([*names, *sorted({str(cls.__module__) for cls in classes})]) if is_library(name)
     ]
-
-
-def source_of(module: object) -> str:
-    path = file_of(module) or ""
-    return "".join(linecache.getlines(path)) if path.endswith(".py") else ""
 
 
 def parse_quietly(source: str) -> ast.Module:

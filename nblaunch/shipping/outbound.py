@@ -17,7 +17,7 @@ import cloudpickle
 from nblaunch import phrases
 from nblaunch.errors import ShippingError
 from nblaunch.events import Parcel
-from nblaunch.modules import is_library
+from nblaunch.modules import edited_modules, is_library
 from nblaunch.shipping import history, patches, rules
 from nblaunch.shipping.graph import Path, find_paths
 from nblaunch.shipping.kinds import is_stateful
@@ -90,13 +90,16 @@ class _Packer(Pickler):
         tables = (rules.TO_RANKS, rules.TO_SEVERAL_RANKS if several_ranks else {})
         super().__init__(namespace, self.memory.refer, *tables)
         self.work, self.needs = work, needs
-        self.history = history.statements(namespace)
+        self.history = history.statements()
         self.by_name.update(_imported_objects(self.history))
         targets = [each for each in self.history if isinstance(each, history.Target)]
         self.patches = list(patches.assigned_by_notebook(targets, namespace, self.by_name))
         self.patch_ids = {id(patch.value) for patch in self.patches}
         self.left_behind: set[str] = set()
-        self.notes: list[str] = []
+        self.notes = [
+            f"{name} has changed since the notebook imported it. The ranks import it as it is now."
+            for name in edited_modules()
+        ]
 
     def pack(self) -> Pickled:
         while True:

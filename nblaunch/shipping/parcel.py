@@ -54,7 +54,7 @@ def write_parcel(
 
 
 class Reader:
-    """Loads a parcel's pickles. A pickle may refer, by number, to what was `shipped` and to those of earlier pickles."""
+    """Loads a parcel's pickles, which may refer by number to what was `shipped` and to each other's objects."""
 
     def __init__(
         self,

@@ -11,9 +11,9 @@ from collections.abc import Iterable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from nblaunch.modules import is_users_own
+from nblaunch.modules import is_users_own, source_of
 from nblaunch.shipping.definitions import is_importable
-from nblaunch.shipping.history import ANY_ATTRIBUTE, Target, parse_quietly, source_of
+from nblaunch.shipping.history import ANY_ATTRIBUTE, Target, parse_quietly
 from nblaunch.shipping.kinds import is_stateful
 
 

@@ -38,6 +38,8 @@ class _ModuleScope(NamedTuple):
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Makes one pickle at a time. `memo` then holds the objects in it, numbered as its reader will number them."""
 
+    memo: Any
+
     def __init__(self, namespace: dict[str, Any], refer: arrays.Refer, *tables: rules.Rules) -> None:
         self._body = io.BytesIO()
         self._buffers: list[pickle.PickleBuffer] = []
@@ -68,7 +70,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def forget(self) -> None:
         """Let go of the user's objects now. The pickler is in a cycle, so its own end may come much later."""
         self.memo = {}
-        vars(self).clear()
+        self.__dict__.clear()
 
     def reducer_override(self, value: Any) -> Any:
         if id(value) in self.by_name:

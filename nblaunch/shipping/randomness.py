@@ -37,6 +37,7 @@ def _as_tensor(state: bytes) -> torch.Tensor:
 
 
 def read_random_state() -> RandomState:
+    cuda: bytes | None
     if torch.cuda.is_initialized():
         cuda = torch.cuda.get_rng_state().numpy().tobytes()
     else:

@@ -30,7 +30,7 @@ def receive(reply: Parcel, shipment: Shipment) -> Receipt:
     """The caller holds interrupts off: this changes the notebook step by step."""
     reader = Reader(reply, shipment.namespace, shipment.objects)
     summary: Summary = reader.load(("summary",))
-    receipt, parts = Receipt(notes=summary.notes), {}
+    receipt, parts = Receipt(notes=summary.notes), dict[Any, Any]()
     sys.path += [entry for entry in summary.import_path if entry not in sys.path]
     homes = _gpu_homes(shipment) if summary.random_state else []
 

@@ -9,6 +9,7 @@ import pickle
 import sys
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
+from operator import itemgetter
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -100,8 +101,8 @@ class Reply:
             return False
         self._pickles[key] = pickled._replace(first_number=self._next_number)
         memo = pickler.memo.copy()
-        for index, each in memo.values():
-            if is_stateful(each):
+        for index, each in sorted(memo.values(), key=itemgetter(0)):
+            if is_stateful(each) or (isinstance(each, tuple) and not pickler.numbers.keys().isdisjoint(map(id, each))):
                 pickler.numbers[id(each)] = self._next_number + index
                 self._numbered.append(each)
         self._next_number += len(memo)

@@ -5,6 +5,7 @@ Kinds are named as text, so that no library is imported for its rule's sake.
 
 from __future__ import annotations
 
+import fcntl
 import functools
 import io
 import logging
@@ -155,6 +156,20 @@ def _weak_mapping(mapping: Any) -> Any:
     return type(mapping), (), None, None, iter(list(mapping.items()))
 
 
+@rule(EITHER_WAY, "builtins.dict")
+def _attribute_dict(mapping: dict[str, Any]) -> Any:
+    # The idiom `self.__dict__ = self`, whose two halves pickle would part.
+    if not type(mapping).__dictoffset__ or object.__getattribute__(mapping, "__dict__") is not mapping:
+        return NotImplemented
+    return _new_attribute_dict, (type(mapping),), None, None, iter(dict.items(mapping))
+
+
+def _new_attribute_dict(cls: type[dict[str, Any]]) -> dict[str, Any]:
+    mapping = dict.__new__(cls)
+    object.__setattr__(mapping, "__dict__", mapping)
+    return mapping
+
+
 @rule(EITHER_WAY, "functools._lru_cache_wrapper")
 def _cached_function(function: Any) -> Any:
     if is_importable(function):
@@ -177,6 +192,8 @@ def _handler(handler: logging.Handler) -> Any:
     state = {name: value for name, value in vars(handler).items() if name != "lock"}
     if isinstance(handler, logging.FileHandler):
         state.update(stream=None, mode="a")  # reopened at the first record, without emptying the file
+        if handler.stream and not handler.stream.closed:  # and this one must not write over what the copy adds
+            fcntl.fcntl(handler.stream, fcntl.F_SETFL, fcntl.fcntl(handler.stream, fcntl.F_GETFL) | os.O_APPEND)
     return _new_handler, (type(handler),), state
 
 
@@ -232,14 +249,15 @@ def _parametrized_module(module: torch.nn.Module) -> Any:
 
 @rule(EITHER_WAY, "torch.ScriptModule", "torch.ScriptFunction")
 def _scripted(scripted: Any) -> Any:
+    saved = scripted.save_to_buffer()
     if not isinstance(scripted, torch.nn.Module):
-        return _load_scripted, (scripted.save_to_buffer(), {})
+        return _load_scripted, (saved, {})
     # The tensors also travel as themselves, so that an optimizer built on them still trains the module.
     tensors = {
         **dict(scripted.named_parameters(remove_duplicate=False)),
         **dict(scripted.named_buffers(remove_duplicate=False)),
     }
-    return _load_scripted, (scripted.save_to_buffer(), tensors)
+    return _load_scripted, (saved, tensors)
 
 
 def _load_scripted(saved: bytes, tensors: dict[str, torch.Tensor]) -> Any:

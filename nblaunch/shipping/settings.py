@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import os
+import resource
 import sys
 import warnings
 from collections.abc import Callable
@@ -40,7 +42,8 @@ def _functions(module: str, getter: str, setter: str) -> _Setting:
 
 def _read_warning_filters(_: object) -> list[tuple[Any, ...]]:
     # Categories go by name: importing every library that has registered a filter would take seconds.
-    return [(action, text, (cls.__module__, cls.__name__), *rest) for action, text, cls, *rest in warnings.filters]
+    filters: Any = warnings.filters
+    return [(action, text, (cls.__module__, cls.__name__), *rest) for action, text, cls, *rest in filters]
 
 
 def _write_warning_filters(_: object, filters: list[tuple[Any, ...]]) -> None:
@@ -79,6 +82,12 @@ def _read_plot_style(matplotlib: Any) -> dict[str, Any]:
     }
 
 
+def _read_umask(_: object) -> int:
+    mask = os.umask(0o077)  # the only way to read it
+    os.umask(mask)
+    return mask
+
+
 def _read_print_options(_: object) -> dict[str, Any]:
     return {name: value for name, value in np.get_printoptions().items() if name not in ("formatter", "override_repr")}
 
@@ -107,6 +116,12 @@ _SETTINGS = (
     _functions("numpy", "geterr", "seterr"),
     _Setting("numpy", _read_print_options, lambda _, options: np.set_printoptions(**options)),
     _functions("sys", "getrecursionlimit", "setrecursionlimit"),
+    _Setting("os", _read_umask, lambda _, mask: os.umask(mask)),
+    _Setting(
+        "resource",
+        lambda _: resource.getrlimit(resource.RLIMIT_NOFILE),
+        lambda _, limits: resource.setrlimit(resource.RLIMIT_NOFILE, limits),
+    ),
     _functions("sklearn", "get_config", "set_config"),
     _Setting("matplotlib", _read_plot_style, lambda matplotlib, style: dict.update(matplotlib.rcParams, style)),
     _Setting("logging", _read_log_levels, _write_log_levels),

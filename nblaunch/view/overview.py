@@ -17,6 +17,7 @@ _MOST_METRICS = 4
 _SIGNS = {
     "starting": "○",
     "running": "▶",
+    "lagging": "▼",
     "stopping": "◌",
     "debugging": "⚑",
     "done": "✓",
@@ -86,8 +87,7 @@ def _memory(rank: RankState) -> str:
 
 
 def _badge(status: str) -> str:
-    sign = "▼" if status == "lagging" else _SIGNS.get(status, "■")
-    return f'<span class="nbl-{status.split()[0]}">{sign} {status}</span>'
+    return f'<span class="nbl-{status.split()[0]}">{_SIGNS.get(status, "■")} {status}</span>'
 
 
 def _meter(bar: Progress | None) -> str:
@@ -111,8 +111,8 @@ def _tile(rank: RankState, status: str, bar: Progress | None) -> str:
     tip = html.escape(
         " · ".join(filter(None, [status, bar and bar.text[:40], metrics_text(rank.metrics), _memory(rank)]))
     )
-    sign = "▼" if status == "lagging" else _SIGNS.get(status, "■")
-    return f'<span class="nbl-tile nbl-row-{status}" title="{tip}"><b class="nbl-{status}">{sign}</b> {rank.rank}{_meter(bar)}</span>'
+    sign = f'<b class="nbl-{status}">{_SIGNS.get(status, "■")}</b>'
+    return f'<span class="nbl-tile nbl-row-{status}" title="{tip}">{sign} {rank.rank}{_meter(bar)}</span>'
 
 
 def draw(state: RunState) -> str:

@@ -103,7 +103,8 @@ class Panel:
         }
         chosen = str(failed.rank) if failed else "all"
         labels = (
-            f'<label><input type="radio" name="{self._name}" value="{value}"{" checked" * (value == chosen)}>{label}</label>'
+            f'<label><input type="radio" name="{self._name}" value="{value}"{" checked" * (value == chosen)}>'
+            f"{label}</label>"
             for value, label in choices.items()
         )
         return f'<div class="nbl-tabs" role="radiogroup" aria-label="Whose log to show">{"".join(labels)}</div>'

@@ -28,14 +28,14 @@ class TextView:
         self._open_lines: dict[int, list[Line]] = {}
         self._said: set[str] = set()
         self._displays_shown: dict[int, object] = {}
-        self._bars_due_at = time.monotonic() + _FIRST_BAR_S
+        self._bars_due_at = 0.0
         self._lines_due_at = 0.0
 
     def draw(self, state: RunState, urgent: bool = False) -> None:
         now = time.monotonic()
         self._say(state.title)
         if urgent or now >= self._lines_due_at:
-            count = self._print_lines(state, with_open=urgent or now >= self._bars_due_at)
+            count = self._print_lines(state, now, urgent)
             if self._shell:
                 earned_at = max(self._lines_due_at, now - _NOTEBOOK_BURST_LINES / _NOTEBOOK_LINES_PER_S)
                 self._lines_due_at = earned_at + count / _NOTEBOOK_LINES_PER_S
@@ -56,7 +56,8 @@ class TextView:
             self._said.add(message)
             print(f"nblaunch: {message}", file=sys.stdout if self._shell else sys.stderr, flush=True)
 
-    def _print_lines(self, state: RunState, with_open: bool) -> int:
+    def _print_lines(self, state: RunState, now: float, urgent: bool) -> int:
+        bars_due = now >= self._bars_due_at
         lines: list[tuple[int, Line]] = []
         for rank in state.ranks:
             screen, seen = self._seen.get(rank.rank, (None, 0))
@@ -64,9 +65,11 @@ class TextView:
             new = rank.screen.lines_from(seen if screen is rank.screen else 0, most)
             self._seen[rank.rank] = rank.screen, rank.screen.count
             already_shown = self._open_lines.get(rank.rank, [])
-            if with_open and (open_lines := rank.screen.open_lines()):
+            # A young one is probably just half of a print().
+            open_lines = [line for line in rank.screen.open_lines() if urgent or now - line.at > _FIRST_BAR_S]
+            if open_lines and (urgent or bars_due):
                 new, self._open_lines[rank.rank] = new + open_lines, open_lines
-                self._bars_due_at = time.monotonic() + _BAR_INTERVAL_S
+                self._bars_due_at = now + _BAR_INTERVAL_S
             lines += [(rank.rank, line) for line in new if line not in already_shown]
         self._write([(rank, line.text) for rank, line in sorted(lines, key=lambda each: each[1].at)])
         return len(lines)

@@ -81,12 +81,11 @@ def _plain(name: str, value: Any) -> Any:
         value = value.item() if hasattr(value, "item") else value
     except (ValueError, RuntimeError):
         raise TypeError(f"log() needs one number for `{name}`, not shape {tuple(value.shape)}.") from None
-    for abstract, concrete in ((numbers.Integral, int), (numbers.Real, float), (str, str)):
-        if isinstance(value, abstract):
-            return concrete(value)
-    if value is not None:
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    if not isinstance(value, (str, type(None))):
         raise TypeError(f"log() needs a number for `{name}`, not a {type(value).__name__}.")
-    return None
+    return value and str(value)
 
 
 def note(text: str) -> None:

@@ -48,7 +48,7 @@ class DefaultGroup:
         if rank not in (-1, self._rank) or world_size not in (-1, self._group.size):
             raise ValueError(
                 f"init_process_group() was given rank={rank} and world_size={world_size}, but this is rank "
-                f"{self._rank} of {self._group.size}. Leave both out, or pass nblaunch.rank() and nblaunch.world_size()."
+                f"{self._rank} of {self._group.size}. Leave both out, or use nblaunch.rank() and world_size()."
             )
         chosen = str(backend or self._group.backend).lower()
         if "nccl" in chosen and self._group.backend == "gloo":

@@ -8,6 +8,7 @@ import os
 import socket
 import sys
 import threading
+from importlib import invalidate_caches
 from types import ModuleType
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from nblaunch.worker import context, process
 from nblaunch.worker.group import DefaultGroup
 from nblaunch.worker.link import Link
 from nblaunch.worker.prompts import route_prompts_to_notebook
+from nblaunch.worker.rehearsal import rehearse
 from nblaunch.worker.task import report_error, run_task
 from nblaunch.worker.threads import limit_threads
 
@@ -97,7 +99,11 @@ def _get_ready(me: context.Context, group: Group, ranks_in_process: int) -> Task
     default_group = DefaultGroup(me.rank, group, me.device) if ranks_in_process == 1 else None
     if default_group and group.backend == "gloo":
         default_group.start()
+    if group.ahead:
+        rehearse()
     task: Task = me.link.receive()
+    os.chdir(group.folder)  # it may have been made anew meanwhile, and so may a module
+    invalidate_caches()
     if me.device.type == "cuda":
         torch.cuda.set_device(me.device)
     if default_group and group.backend != "gloo":
@@ -122,5 +128,9 @@ def _refresh_libraries(rank: int) -> None:
     for name in ("lightning_utilities.core.rank_zero", "torchmetrics.utilities.prints"):
         if name in sys.modules:
             sys.modules[name].rank_zero_only.rank = rank
+    for package in ("lightning.pytorch", "pytorch_lightning", "lightning.fabric", "lightning_fabric"):
+        for name in (f"{package}.trainer.connectors.accelerator_connector", f"{package}.connector"):
+            if name in sys.modules:
+                vars(sys.modules[name])["_IS_INTERACTIVE"] = False
     if state := sys.modules.get("accelerate.state"):
         state.AcceleratorState._reset_state(reset_partial_state=True)

@@ -16,7 +16,6 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from importlib import invalidate_caches
 from typing import Any, TextIO
 
 from nblaunch import system
@@ -45,7 +44,6 @@ def adopt_surroundings(group: Group) -> None:
     os.chdir(group.folder)
     sys.path[:] = group.import_path
     sys.argv[:] = group.arguments
-    invalidate_caches()
     for name, file in group.own_modules.items():
         if file_of(sys.modules.get(name)) not in (None, file):  # a library, which the user's file hides
             del sys.modules[name]

@@ -20,7 +20,7 @@ _INLINE = "matplotlib_inline.backend_inline"
 
 
 class _Publisher(DisplayPublisher):
-    def publish(self, data: Any, metadata: Any = None, *_: Any, **options: Any) -> None:  # type: ignore[override]
+    def publish(self, data: Any, metadata: Any = None, *_: Any, **options: Any) -> None:
         shown = {kind: value for kind, value in data.items() if kind != _WIDGET}  # its model stays in the rank
         display_id = (options.get("transient") or {}).get("display_id")
         if context := current():
@@ -63,6 +63,7 @@ def start_shell() -> None:
     main = sys.modules["__main__"]
     shell = RankShell.instance(config=Config({"HistoryManager": {"enabled": False}}), display_pub_class=_Publisher)
     sys.modules["__main__"] = main
+    del sys.ps1  # Lightning would take the rank for a prompt, and fork ranks of its own
     vars(builtins)["get_ipython"] = shell.get_ipython
     if _INLINE in sys.modules:
         sys.modules[_INLINE].configure_inline_support(shell, f"module://{_INLINE}")

@@ -19,4 +19,6 @@ def find_thread_pools(module_count: int) -> Any:
 def limit_threads(count: int) -> None:
     # The libraries read OMP_NUM_THREADS as they loaded, which in the server was before it was set.
     torch.set_num_threads(count)
-    find_thread_pools(len(sys.modules)).limit(limits=count)
+    for pool in find_thread_pools(len(sys.modules)).lib_controllers:
+        if pool.num_threads != count:  # being told anything makes OpenBLAS start its threads, which then spin
+            pool.set_num_threads(count)

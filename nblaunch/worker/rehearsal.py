@@ -1,0 +1,23 @@
+"""Go through the motions of a task, so that the real one finds its imports done and its pages in place."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from nblaunch.shipping.arrival import unpack
+from nblaunch.shipping.baseline import Baseline
+from nblaunch.shipping.outbound import Needs, ship
+from nblaunch.shipping.reply import Reply
+from nblaunch.shipping.work import Call
+
+
+def rehearse() -> None:
+    namespace: dict[str, Any] = {}
+    parcel = ship(Call(torch.neg, (torch.ones(1),), {}, False, ("x",)), namespace, Needs(), 1).parcel
+    with parcel.file:
+        arrival = unpack(parcel, namespace, torch.device("cpu"))
+    reply = Reply(arrival, Baseline(arrival))
+    reply.add_outcome(arrival.work.run(namespace, 0))
+    reply.parcel("").file.close()
