@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from nblaunch.launch import last_run
     from nblaunch.launcher import notebook_launcher, plan
     from nblaunch.run.handle import Run
+    from nblaunch.training.loaders import split
+    from nblaunch.training.prepare import prepare, unwrap
     from nblaunch.worker.collectives import all_reduce, barrier, broadcast, gather, lock, rank_zero_first
     from nblaunch.worker.context import device, local_rank, log, rank, world_size
 
@@ -22,6 +24,8 @@ _HOMES = {
     "launch": ("last_run",),
     "launcher": ("notebook_launcher", "plan"),
     "run.handle": ("Run",),
+    "training.loaders": ("split",),
+    "training.prepare": ("prepare", "unwrap"),
     "worker.collectives": ("all_reduce", "barrier", "broadcast", "gather", "lock", "rank_zero_first"),
     "worker.context": ("device", "local_rank", "log", "rank", "world_size"),
 }
@@ -43,9 +47,12 @@ __all__ = [
     "log",
     "notebook_launcher",
     "plan",
+    "prepare",
     "rank",
     "rank_zero_first",
+    "split",
     "unload_ipython_extension",
+    "unwrap",
     "world_size",
 ]
 

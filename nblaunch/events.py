@@ -109,6 +109,17 @@ class Noted(NamedTuple):
     text: str
 
 
+class NotedIfAllAgree(NamedTuple):
+    text: str
+    evidence: bytes
+
+
+class Deposited(NamedTuple):
+    """The rank's shards, for whichever ranks collect them. It needn't wait for those."""
+
+    shards: Parcel
+
+
 class Unwinding(NamedTuple):
     """KeyboardInterrupt has been raised in the user's code."""
 
@@ -132,7 +143,7 @@ class Released(NamedTuple):
 
 class Question(NamedTuple):
     ticket: int
-    about: Meeting | Acquire | Prompt | MayDebug
+    about: Meeting | Collect | Acquire | Prompt | MayDebug | Displayed | Cleared
 
 
 class Meeting(NamedTuple):
@@ -140,6 +151,10 @@ class Meeting(NamedTuple):
 
     operation: str
     contribution: Parcel | None
+
+
+class Collect(NamedTuple):
+    """Answered with every rank's deposit."""
 
 
 class Acquire(NamedTuple):

@@ -12,7 +12,7 @@ from nblaunch import notebook_launcher
 """
 
 FOOTPRINT = """(
-    sorted(os.readlink(p) for p in Path("/proc/self/fd").iterdir() if p.exists() and "nblaunch" in os.readlink(p)),
+    [path for path in map(os.path.realpath, Path("/proc/self/fd").iterdir()) if "nblaunch" in path],
     [thread.name for thread in threading.enumerate() if "nblaunch" in thread.name],
     repr(signal.getsignal(signal.SIGINT)),
     [name for name in ("RANK", "WORLD_SIZE", "MASTER_PORT") if name in os.environ],

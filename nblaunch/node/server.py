@@ -24,7 +24,13 @@ from nblaunch.channel import Channel
 from nblaunch.node.interpreter import Warmth, command
 
 # The first optimizer imports torch._dynamo, which takes longer than all the rest of a launch.
-_ALWAYS = ("nblaunch.node.supervisor", "numpy.random", "multiprocessing.popen_fork", "torch._dynamo")
+_ALWAYS = (
+    "nblaunch.node.supervisor",
+    "nblaunch.training.prepare",
+    "numpy.random",
+    "multiprocessing.popen_fork",
+    "torch._dynamo",
+)
 # Native code reads these as it loads, where we can't watch.
 _NATIVE_PREFIXES = (
     *(

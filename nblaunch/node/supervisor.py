@@ -31,7 +31,8 @@ from nblaunch.worker.process import STACK_SIGNAL
 _PIPE_BYTES = 65536
 _OUTPUT_REST_S = 0.005
 _AHEAD_DELAY_S = 0.01
-_DUMP_TIME_S = 0.1
+_DUMP_POLL_S = 0.01
+_DUMP_PATIENCE_S = 1
 _EXIT_PATIENCE_S = 5
 _MOST_PER_MESSAGE = 200  # each may hold a descriptor
 
@@ -70,6 +71,7 @@ class _Supervisor:
         self._members: dict[int, CheckIn] = {}
         self._exited: set[int] = set()
         self._dump_offsets: dict[int, int] = {}
+        self._awaiting_dump: dict[int, list[Callable[[], object]]] = {}
         self._timers: list[tuple[float, Callable[[], object]]] = []
 
         listener = _listen(group.port)
@@ -116,15 +118,36 @@ class _Supervisor:
             member = self._members[rank]
             match command:
                 case events.Interrupt():
-                    system.signal_group(member.process_group, signal.SIGINT)
+                    # With a signal pending, the main thread might not get this one, and would sleep through it.
+                    self._after_dump(member, lambda: system.signal_group(member.process_group, signal.SIGINT))
                 case events.Kill():
                     system.signal_group(member.process_group, signal.SIGKILL)
                 case events.DumpStack():
-                    with contextlib.suppress(ProcessLookupError):
-                        os.kill(member.pid, STACK_SIGNAL)
-                    self._after(_DUMP_TIME_S, lambda: self._forward_stack(member))
+                    self._ask_for_dump(member)
+                    self._after_dump(member, lambda: self._forward_stack(member))
                 case _:
                     member.channel.send(command)
+
+    def _ask_for_dump(self, member: CheckIn) -> None:
+        if member.pid in self._awaiting_dump:  # replica threads share one
+            return
+        self._awaiting_dump[member.pid] = []
+        sizes, deadline = [os.fstat(member.stacks.fileno()).st_size], time.monotonic() + _DUMP_PATIENCE_S
+
+        def look() -> None:
+            sizes.append(os.fstat(member.stacks.fileno()).st_size)
+            if sizes[0] < sizes[-2] == sizes[-1] or time.monotonic() > deadline:
+                for action in self._awaiting_dump.pop(member.pid):
+                    action()
+            else:
+                self._after(_DUMP_POLL_S, look)
+
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(member.pid, STACK_SIGNAL)
+        self._after(_DUMP_POLL_S, look)
+
+    def _after_dump(self, member: CheckIn, action: Callable[[], object]) -> None:
+        self._awaiting_dump[member.pid].append(action) if member.pid in self._awaiting_dump else action()
 
     def _on_door(self) -> None:
         try:
@@ -175,6 +198,9 @@ class _Supervisor:
             self._on_exit(member)
         else:
             self._forward_output(member)  # what it printed before the event comes before it
+            if isinstance(event, events.Question) and isinstance(event.about, (events.Displayed, events.Cleared)):
+                member.channel.send(events.Answer(event.ticket, None))
+                event = event.about
             self._outbox.put(member.rank, event)
 
     def _on_exit(self, member: CheckIn) -> None:

@@ -80,6 +80,8 @@ def _for_tpu(plan: Plan, environment: dict[str, str]) -> None:
     for name in (*_TPU_PRESETS, "TORCHELASTIC_RUN_ID"):
         if name not in (plan.options.env or {}):
             environment.pop(name, None)
+    if plan.options.mixed_precision == "bf16" and "XLA_DOWNCAST_BF16" not in environment:
+        environment["XLA_USE_BF16"] = "1"  # Accelerate would set it, but only after the runtime has started
     if environment.get("PJRT_DEVICE") == "CPU":
         environment["CPU_NUM_DEVICES"] = str(plan.num_processes)
     elif len(plan.devices) == 1:

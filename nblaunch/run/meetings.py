@@ -16,6 +16,8 @@ class Meetings:
     def __init__(self, size: int) -> None:
         self._size = size
         self._waiting: dict[int, tuple[int, events.Meeting]] = {}
+        self._deposits: dict[int, events.Parcel | None] = {}
+        self._collectors: list[tuple[int, int]] = []
         self._left: set[int] = set()
         self._queues: defaultdict[str, list[tuple[int, int]]] = defaultdict(list)  # the first holds the lock
 
@@ -31,6 +33,22 @@ class Meetings:
         before = self._queues[lock]
         after = self._queues[lock] = [entry for entry in before if entry[0] != rank]
         return [(after[0][0], events.Answer(after[0][1], None))] if after and after[0] != before[0] else []
+
+    def deposit(self, rank: int, shards: events.Parcel | None) -> Answers:
+        """None says that the rank has gone. Its deposit, if it made one, stands."""
+        self._deposits.setdefault(rank, shards)
+        return self._hand_out()
+
+    def collect(self, rank: int, ticket: int) -> Answers:
+        self._collectors.append((rank, ticket))
+        return self._hand_out()
+
+    def _hand_out(self) -> Answers:
+        deposits = [shards for _, shards in sorted(self._deposits.items())]
+        if all(deposits) and len(deposits) < self._size:
+            return []
+        collectors, self._collectors = self._collectors, []
+        return [(rank, events.Answer(ticket, deposits if all(deposits) else PeerLeft())) for rank, ticket in collectors]
 
     def leave(self, rank: int) -> Answers:
         self._left.add(rank)

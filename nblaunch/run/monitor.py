@@ -120,6 +120,7 @@ class Monitor:
                         signal_group(rank.joined.process_group, signal.SIGKILL)
                     rank.killed = True
                     self._handle(rank.rank, events.Exited(None), time.monotonic())
+            self._meetings = Meetings(0)  # lets go of its files
         supervisor.close()
 
     def _handle(self, rank: Any, event: object, now: float) -> None:
@@ -140,8 +141,12 @@ class Monitor:
                 self.send(self._meetings.release(rank, lock))
             case events.Replied(reply):
                 self.replies[rank] = reply
+                self.send(self._meetings.deposit(rank, None))
+            case events.Deposited(shards):
+                self.send(self._meetings.deposit(rank, shards))
             case events.Exited():
                 self._write(rank, b"", now, final=True)
+                self.send(self._meetings.deposit(rank, None))
             case events.Displayed(data):
                 hidden = {
                     kind: self.secrets.hide(each) if isinstance(each, str) else each for kind, each in data.items()
@@ -164,6 +169,9 @@ class Monitor:
         match about:
             case events.Meeting():
                 self.send(self._meetings.arrive(rank, ticket, about))
+            case events.Collect():
+                state.ranks[rank].collecting = True
+                self.send(self._meetings.collect(rank, ticket))
             case events.Acquire(lock):
                 self.send(self._meetings.acquire(rank, ticket, lock))
             case events.Prompt():

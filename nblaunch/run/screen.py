@@ -46,9 +46,10 @@ class Screen:
         if len(self._rows) == 1 and "\n" in text and not re.search(r"[\r\x08\x1b]", text):
             first, *whole, text = text.split("\n")
             self._write(first, at)
+            self._rows[0].at = self._rows[0].at or at
             self._finish(
                 [
-                    Line(self._rows[0].at or at, self._rows[0].text),
+                    _line(self._rows[0]),
                     *(Line(at, line[:_LONGEST_LINE]) for line in whole),
                 ]
             )

@@ -35,12 +35,14 @@ class RankState:
     interrupted: bool = False
     killed: bool = False
     debugging: bool = False
+    collecting: bool = False  # the others' shards
     replied: bool = False
     exit_code: int | None = None
     ended_at: float = math.inf  # when its code raised, returned or died
     stack: tuple[events.Frame, ...] = ()
     stack_at: float = 0
     usage: events.Usage | None = None
+    evidence: dict[str, bytes] = field(default_factory=dict)
     next_step: float = 0
     metrics: dict[str, Any] = field(default_factory=dict)
 
@@ -144,6 +146,10 @@ class RunState:
                     self._clear_if_due(number)
             case events.Noted(text):
                 self.note(text)
+            case events.NotedIfAllAgree(text, evidence):
+                rank.evidence.setdefault(text, evidence)
+                if all(each.evidence.get(text) == evidence for each in self.ranks):
+                    self.note(text)
             case events.Stack(frames):
                 rank.stack, rank.stack_at = frames, now
             case events.Unwinding():

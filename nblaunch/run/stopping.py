@@ -68,11 +68,12 @@ class Stopping:
         if self._state.stop_reason != "interrupt" and saving and now - self._stopped_at > SAVING_S:
             return self._kill(saving, now)
         # One that hasn't answered may be in a collective, which ends when the others do.
-        if any(rank.phase >= Phase.UNWINDING for rank in alive):
+        if any(rank.phase >= Phase.UNWINDING and not rank.collecting for rank in alive):
             self._last_progress_at = now
-        others = [rank for rank in alive if rank.rank != 0]
+        unanswered = [rank for rank in alive if rank.phase < Phase.UNWINDING]
+        others = [rank for rank in unanswered if rank.rank != 0]
         patience_s = UNANSWERED_S if others else UNANSWERED_RANK_ZERO_S
-        return self._kill(others or alive, now) if now - self._last_progress_at > patience_s else []
+        return self._kill(others or unanswered, now) if now - self._last_progress_at > patience_s else []
 
     def _kill(self, ranks: list[RankState], now: float) -> Commands:
         self._last_progress_at = now

@@ -107,10 +107,14 @@ def reduce_tensor(tensor: torch.Tensor, refer: Refer) -> Any:
     # A result of a computation leaves its graph behind, so backward() through it must fail, not do nothing.
     trainable = tensor.requires_grad and tensor.is_leaf
     arguments = MEMORY, reference, type(tensor), data.dtype, tuple(data.shape), data.stride(), trainable
-    state = gradient(tensor), vars(tensor), tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    state = gradient(tensor), vars(tensor), _users(tensor._backward_hooks), _users(tensor._post_accumulate_grad_hooks)
     if state[0] is None and not any(state[1:]):
         return _build_tensor, arguments
     return _build_tensor, arguments, state, None, None, _fill_tensor
+
+
+def _users(hooks: dict[Any, Any] | None) -> list[Any]:
+    return [hook for hook in (hooks or {}).values() if not str(getattr(hook, "__module__", "")).startswith("nblaunch.")]
 
 
 def gradient(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -142,7 +146,7 @@ def _fill_tensor(tensor: torch.Tensor, state: tuple[Any, ...]) -> None:
     grad, attributes, hooks, accumulation_hooks = state
     tensor.grad = grad
     vars(tensor).update(attributes)
-    for hook in hooks.values() if hooks and tensor.requires_grad else ():
+    for hook in hooks if tensor.requires_grad else ():
         tensor.register_hook(hook)
-    for hook in accumulation_hooks.values() if accumulation_hooks and tensor.requires_grad else ():
+    for hook in accumulation_hooks if tensor.requires_grad else ():
         tensor.register_post_accumulate_grad_hook(hook)

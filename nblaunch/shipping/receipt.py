@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import sys
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
-import torch
-
 from nblaunch.events import Parcel
+from nblaunch.shipping.devices import gpu_homes, send_home
 from nblaunch.shipping.graph import find_paths
 from nblaunch.shipping.outbound import Shipment
 from nblaunch.shipping.parcel import Reader
@@ -32,7 +32,7 @@ def receive(reply: Parcel, shipment: Shipment) -> Receipt:
     summary: Summary = reader.load(("summary",))
     receipt, parts = Receipt(notes=summary.notes), dict[Any, Any]()
     sys.path += [entry for entry in summary.import_path if entry not in sys.path]
-    homes = _gpu_homes(shipment) if summary.random_state else []
+    homes = gpu_homes(shipment.objects.values()) if summary.random_state else []
 
     for key in list(reader.pickles):
         kind, *details = key
@@ -55,7 +55,7 @@ def receive(reply: Parcel, shipment: Shipment) -> Receipt:
         shipment.namespace.pop(name, None)
     if summary.random_state:
         restore_random_state(summary.random_state)
-        _reunite_devices(homes, [*shipment.objects.values(), *reader.objects.values()])
+        send_home(homes, chain(shipment.objects.values(), reader.objects.values()))
     return receipt
 
 
@@ -85,28 +85,3 @@ def _apply_changes(reader: Reader, key: tuple[Any, ...], shipment: Shipment, rec
             change.apply()
         except Exception as error:
             note([change.target], error)
-
-
-def _gpu_homes(shipment: Shipment) -> list[tuple[torch.nn.Module, torch.device]]:
-    """The notebook's modules that are wholly on one GPU."""
-    if not torch.cuda.is_initialized():
-        return []
-    modules = [value for value in shipment.objects.values() if isinstance(value, torch.nn.Module)]
-    devices = [{tensor.device for tensor in (*module.parameters(), *module.buffers())} for module in modules]
-    homes = [(module, next(iter(found))) for module, found in zip(modules, devices, strict=True) if len(found) == 1]
-    return [(module, device) for module, device in homes if device.type == "cuda"]
-
-
-def _reunite_devices(homes: list[tuple[torch.nn.Module, torch.device]], objects: list[Any]) -> None:
-    """New tensors arrive on the CPU, but a new layer belongs with its model, and a moment with its parameter."""
-    if not torch.cuda.is_initialized():
-        return
-    for module, device in homes:
-        module.to(device)
-    for optimizer in (value for value in objects if isinstance(value, torch.optim.Optimizer)):
-        for group in optimizer.param_groups:
-            step_follows = group.get("capturable") or group.get("fused")
-            for parameter in group["params"]:
-                for name, value in optimizer.state.get(parameter, {}).items():
-                    if isinstance(value, torch.Tensor) and (name != "step" or step_follows):
-                        value.data = value.data.to(parameter.device)

@@ -217,7 +217,17 @@ class Reply:
         sharded = [value for value in self._arrival.objects.values() if _is_sharded(value)]
         if not sharded:
             return found
-        untouched = reachable(*sharded)
+        untouched = reachable(*(each for each in sharded if isinstance(each, torch.nn.Module)))
+        optimizers = [each for each in sharded if isinstance(each, torch.optim.Optimizer)]
+        for each in optimizers:  # their parameters are the model's affair
+            parts = (
+                each,
+                each.state,
+                *each.state.values(),
+                *each.param_groups,
+                *(g["params"] for g in each.param_groups),
+            )
+            untouched.update({id(part): part for part in parts})
         names = [name for name, value in baseline.variables.items() if id(value) in untouched]
         listed = ", ".join(f"`{name}`" for name in names) or "a model"
         self._summary.notes.append(f"The ranks' copy of {listed} was still sharded, so the notebook's is as it was.")
@@ -261,6 +271,8 @@ def _is_sharded(value: object) -> bool:
     if isinstance(value, torch.nn.Module):
         parameters = value.parameters()
     elif isinstance(value, torch.optim.Optimizer):
+        if "sharded" in vars(value):
+            return True
         parameters = (parameter for group in value.param_groups for parameter in group["params"])
     else:
         return False

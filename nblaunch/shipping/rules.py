@@ -315,8 +315,31 @@ def _distributed_sampler(sampler: Any) -> Any:
 refuse(
     TO_NOTEBOOK,
     "Each rank held only a part of it.",
-    *("torch.DTensor", "torch.FSDPModule", "torch.FullyShardedDataParallel", "torch.ZeroRedundancyOptimizer"),
+    *("torch.DTensor", "torch.FSDPModule", "torch.FullyShardedDataParallel"),
 )
+
+
+@rule(TO_NOTEBOOK, "torch.ZeroRedundancyOptimizer")
+def _sharded_optimizer(sharded: Any) -> Any:
+    plain = vars(sharded).get("plain")
+    if plain is None or "sharded" in vars(plain):
+        raise Refusal
+    return same, (plain,)
+
+
+@rule(TO_NOTEBOOK, "nblaunch.PreparedLoader")
+def _prepared_loader(loader: Any) -> Any:
+    return same, (loader.plain,)
+
+
+@rule(TO_RANKS, "torch_xla.MpModelWrapper", "torch_xla.MpSerialExecutor")
+def _xla_serializer(holder: object) -> Any:
+    return _by_attributes(holder, _lock=import_module("nblaunch").lock())
+
+
+@rule(TO_NOTEBOOK, "torch_xla.MpDeviceLoader")
+def _device_loader(loader: Any) -> Any:
+    return same, (loader._loader,)
 
 
 # Other libraries

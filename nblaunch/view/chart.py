@@ -22,6 +22,10 @@ _COLOURS = ("#2f81f7", "#e8710a", "#22994d", "#d6409f", "#9467e0", "#1a9fae", "#
 _DASHES = ("none", "6 2", "2 2", "8 2 2 2")
 
 
+def _clamped(value: float) -> float:
+    return max(-1e307, min(value, 1e307))  # so that no difference overflows
+
+
 class _Axis(NamedTuple):
     low: float
     high: float
@@ -30,9 +34,9 @@ class _Axis(NamedTuple):
 
     @staticmethod
     def over(values: list[float], start: int, end: int) -> _Axis:
-        low, high = (min(values), max(values)) if values else (0, 1)
+        low, high = (_clamped(min(values)), _clamped(max(values))) if values else (0, 1)
         margin = 0 if high / 2 - low / 2 > max(abs(high) * 1e-9, 1e-300) else abs(high) / 10 + (abs(high) < 1e-290)
-        return _Axis(max(low - margin, -1e307), min(high + margin, 1e307), start, end)
+        return _Axis(low - margin, high + margin, start, end)
 
     def pixel(self, value: float) -> float:
         share = (min(max(value, self.low), self.high) - self.low) / (self.high - self.low)

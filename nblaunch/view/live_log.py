@@ -8,6 +8,7 @@ from nblaunch import phrases
 from nblaunch.run.screen import Line, Screen
 from nblaunch.run.state import RunState
 from nblaunch.view import ansi
+from nblaunch.view.bars import read_bar
 from nblaunch.view.merge import Entry, merge
 
 MOST_CHUNKS = 100
@@ -39,9 +40,7 @@ class LiveLog:
             self._seen[rank] = screens[rank].count
         if talking:
             self._write(merge(self._pending), now)
-        self.chunks[0] = self._html(
-            merge({rank: screen.open_lines()[-3:] for rank, screen in enumerate(screens)}), _LAST
-        )
+        self.chunks[0] = self._html(merge({rank: _open_lines(screen) for rank, screen in enumerate(screens)}), _LAST)
 
     def _write(self, entries: list[Entry], now: float) -> None:
         unsettled = (len(each.ranks) < len(self._screens) and now - each.at < _MERGE_WINDOW_S for each in entries)
@@ -71,3 +70,9 @@ class LiveLog:
             return f'<div class="all" data-ranks="{"all" if len(entry.ranks) > 1 else 0}">{ansi.to_html(text)}</div>'
         classes = " ".join(f"r{rank}" for rank in entry.ranks)
         return f'<div class="{classes}" data-ranks="{phrases.ranges(entry.ranks)}">{ansi.to_html(text)}</div>'
+
+
+def _open_lines(screen: Screen) -> list[Line]:
+    """Without the bar that the overview shows, whose coming and going would make the log jump."""
+    lines = screen.open_lines()
+    return lines[:-1] if lines and read_bar(lines[-1].text) else lines

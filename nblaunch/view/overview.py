@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import html
-import re
 import statistics
 import time
-from typing import Any, NamedTuple
+from typing import Any
 
 from nblaunch import phrases
 from nblaunch.run.state import RankState, RunState
 from nblaunch.run.tracebacks import without_colour
+from nblaunch.view.bars import Progress, progress_of
 
 _MOST_FULL_ROWS = 12
 _MOST_METRICS = 4
@@ -24,33 +24,6 @@ _SIGNS = {
     "failed": "✗",
     "timed out": "✗",
 }
-# tqdm's `name: 40%|██  | 4/10 [00:01<00:02, 3.0it/s]`, and rich's `name ━━━╸ 4/10 0:00:01 • 0:00:02 3.0it/s`.
-_BAR = re.compile(
-    r"(?P<name>.*?):?\s*(?:(?P<percent>\d+)%\|[^|]*\||[━╸╺]{4,})\s*(?P<done>[\d.]+\w?)/(?P<total>[\d.]+\w?)(?P<rest>.*)"
-)
-_TIMING = re.compile(r"\s*\[[\d:]+<(?P<left>[\d:?]+),\s*(?P<rate>[^,\]]+)(?P<more>[^\]]*)\]")
-
-
-class Progress(NamedTuple):
-    name: str
-    share: float
-    text: str
-
-
-def progress_of(rank: RankState) -> Progress | None:
-    """The rank's innermost bar, or its last one."""
-    screen = rank.screen
-    for line in reversed([*screen.lines_from(max(0, screen.count - 3), 3), *screen.open_lines()]):
-        text = without_colour(line.text[:1000])
-        if "/" in text and ("%|" in text or "━" in text) and (bar := _BAR.match(text)):
-            counted = bar["done"].isdecimal() and bar["total"].isdecimal() and int(bar["total"])
-            share = int(bar["done"]) / int(bar["total"]) if counted else int(bar["percent"] or 0) / 100
-            rest = bar["rest"].strip()
-            if timing := _TIMING.match(bar["rest"]):
-                left = f" · {timing['left']} left" if share < 1 and timing["left"] != "?" else ""
-                rest = f"{timing['rate']}{left}{timing['more']}"
-            return Progress(bar["name"].strip(), min(share, 1), f"{bar['done']}/{bar['total']} · {rest}")
-    return None
 
 
 def lagging(state: RunState, bars: list[Progress | None]) -> set[int]:
@@ -116,7 +89,7 @@ def _tile(rank: RankState, status: str, bar: Progress | None) -> str:
 
 
 def draw(state: RunState) -> str:
-    bars = [progress_of(rank) for rank in state.ranks]
+    bars = [progress_of(rank.screen) for rank in state.ranks]
     behind = lagging(state, bars)
     ranks = [
         (rank, "lagging" if rank.rank in behind else rank.status, bar)

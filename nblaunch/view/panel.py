@@ -27,7 +27,7 @@ class Panel:
     def __init__(self, state: RunState, budget: Budget) -> None:
         self._budget = budget
         self._name = f"nbl-{secrets.token_hex(4)}"
-        self._log = LiveLog()
+        self._log, self._has_output = LiveLog(), False
         self._widgets: list[Any] = []
         self._layout = self._own(ipywidgets.Layout())
         self._style = self._own(ipywidgets.HTML.style.klass())
@@ -93,7 +93,8 @@ class Panel:
 
     def _tabs_html(self, state: RunState) -> str:
         """It changes only at the first output and at a failure, since redrawing it undoes the reader's choice."""
-        if len(state.ranks) == 1 or not any(rank.screen.count or rank.screen.open_lines() for rank in state.ranks):
+        self._has_output |= any(self._log.chunks)
+        if len(state.ranks) == 1 or not self._has_output:
             return ""
         failed = diagnosis.culprit(state)
         word = "rank " if len(state.ranks) <= 8 else ""

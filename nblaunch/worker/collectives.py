@@ -33,7 +33,7 @@ def _meet(operation: str, contribution: object = _NOTHING) -> list[Any]:
     parcel = None if contribution is _NOTHING else _pack(contribution, context)
     with parcel.file if parcel else contextlib.nullcontext():
         parcels = context.link.ask(events.Meeting(operation, parcel))
-    return [_unpack(each, context) for each in parcels if each]
+    return [_unpack(each, context, context.device) for each in parcels if each]
 
 
 def _pack(value: object, context: Context) -> events.Parcel:
@@ -46,9 +46,9 @@ def _pack(value: object, context: Context) -> events.Parcel:
         pickler.forget()
 
 
-def _unpack(parcel: events.Parcel, context: Context) -> Any:
+def _unpack(parcel: events.Parcel, context: Context, device: torch.device) -> Any:
     with parcel.file:
-        return Reader(parcel, context.namespace, device=context.device).load("value")
+        return Reader(parcel, context.namespace, device=device).load("value")
 
 
 def barrier() -> None:
@@ -108,21 +108,43 @@ def rank_zero_first() -> Iterator[None]:
         _meet("rank_zero_first()")
 
 
-@contextlib.contextmanager
-def named_lock(name: str) -> Iterator[None]:
-    context = current()
-    if context is None or vars(_held).get(name):
-        yield
-        return
-    try:
-        vars(_held)[name] = True
-        context.link.ask(events.Acquire(name))
-        yield
-    finally:
-        vars(_held)[name] = False
-        context.link.tell(events.Released(name))
+class NamedLock:
+    """It can be entered again by its holder, and it can be shipped."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __enter__(self) -> None:
+        depths = vars(_held)
+        depths[self._name] = depths.get(self._name, 0) + 1
+        if depths[self._name] == 1 and (context := current()):
+            try:
+                context.link.ask(events.Acquire(self._name))
+            except BaseException:
+                self.__exit__()
+                raise
+
+    def __exit__(self, *_: object) -> None:
+        vars(_held)[self._name] -= 1
+        if not vars(_held)[self._name] and (context := current()):
+            context.link.tell(events.Released(self._name))
 
 
 def lock() -> contextlib.AbstractContextManager[None]:
     """One rank at a time runs the block. A holder that dies lets go."""
-    return named_lock("user")
+    return NamedLock("user")
+
+
+def deposit(shards: object) -> None:
+    context = current()
+    assert context
+    parcel = _pack(shards, context)
+    with parcel.file:
+        context.link.tell(events.Deposited(parcel))
+
+
+def collect() -> list[Any]:
+    """Every rank's deposit, on the CPU."""
+    context = current()
+    assert context
+    return [_unpack(each, context, torch.device("cpu")) for each in context.link.ask(events.Collect())]

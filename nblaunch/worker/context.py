@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import numbers
 import threading
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -23,6 +25,8 @@ class Context:
     namespace: dict[str, Any]
     output: TextIO
     device: torch.device
+    is_thread: bool  # one of several ranks in its process
+    release_peers: Callable[[], None] = lambda: None
     spill_folder: str = ""
 
 
@@ -38,6 +42,16 @@ def enter(context: Context) -> None:
 
 def current() -> Context | None:
     return getattr(_of_thread, "context", _of_process[0] if _of_process else None)
+
+
+@contextlib.contextmanager
+def acting_as(context: Context | None) -> Iterator[None]:
+    """For a helper thread that works for one particular replica."""
+    before, _of_thread.context = current(), context
+    try:
+        yield
+    finally:
+        _of_thread.context = before
 
 
 def rank() -> int:

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import itertools
+import os
+import socket
+import stat
 from typing import Any
 
 import torch
@@ -19,6 +23,7 @@ class DefaultGroup:
     def __init__(self, rank: int, group: Group, device: torch.device) -> None:
         self._rank, self._group, self._device = rank, group, device
         self._store = dist.TCPStore("127.0.0.1", group.port, is_master=False)
+        self._connections: set[tuple[int, int]] = set()
         self._generations = itertools.count()
 
     def start(self) -> None:
@@ -38,11 +43,20 @@ class DefaultGroup:
         store = dist.PrefixStore(f"nblaunch/{next(self._generations)}", self._store)
         if backend == "nccl":
             options["device_id"] = self._device
+        before = _sockets()
         _init_process_group(backend, store=store, rank=self._rank, world_size=self._group.size, **options)
+        self._connections = _sockets() - before if backend != "nccl" else set()
         # Otherwise a rank that ends at once could break a peer's handshake.
         if store.add("arrived", 1) == self._group.size:
             store.set("ready", "")
         store.wait(["ready"])
+
+    def release_peers(self) -> None:
+        """Break our connections, as exiting would, so that ranks waiting for this one in a collective return."""
+        for descriptor, _ in self._connections & _sockets():
+            with contextlib.suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as connection:
+                connection.getpeername()  # not the listener
+                connection.shutdown(socket.SHUT_WR)
 
     def _on_users_call(self, backend: str | None = None, rank: int = -1, world_size: int = -1, **options: Any) -> None:
         if rank not in (-1, self._rank) or world_size not in (-1, self._group.size):
@@ -60,3 +74,13 @@ class DefaultGroup:
                 return
             dist.destroy_process_group()
         self._make(chosen, **kept)
+
+
+def _sockets() -> set[tuple[int, int]]:
+    """Descriptor and inode of each that is open."""
+    found = set()
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):
+            if stat.S_ISSOCK((status := os.fstat(descriptor)).st_mode):
+                found.add((descriptor, status.st_ino))
+    return found

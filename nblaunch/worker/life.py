@@ -72,7 +72,7 @@ def _check_in(rank: int, group: Group, door: socket.socket, device: torch.device
             _set_up_interpreter(group)
             sys.modules["__main__"] = main
     near, far = Channel.pair()
-    me = context.Context(rank, group.size, Link(near), vars(main), process.unbuffered_text(write_end), device)
+    me = context.Context(rank, group.size, Link(near), vars(main), process.unbuffered_text(write_end), device, threaded)
     context.enter(me)
     entrance, thread = Channel(os.dup(door.fileno())), threading.get_ident() if threaded else None
     with io.FileIO(read_end) as output:
@@ -97,13 +97,16 @@ def _get_ready(me: context.Context, group: Group, ranks_in_process: int) -> Task
         os.environ.update(_torchrun_variables(me.rank, group))
         _refresh_libraries(me.rank)
     default_group = DefaultGroup(me.rank, group, me.device) if ranks_in_process == 1 else None
+    if default_group:
+        me.release_peers = default_group.release_peers
     if default_group and group.backend == "gloo":
         default_group.start()
     if group.ahead:
         rehearse()
     task: Task = me.link.receive()
     os.chdir(group.folder)  # it may have been made anew meanwhile, and so may a module
-    invalidate_caches()
+    with _Process.lock:
+        invalidate_caches()
     if me.device.type == "cuda":
         torch.cuda.set_device(me.device)
     if default_group and group.backend != "gloo":

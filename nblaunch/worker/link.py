@@ -36,6 +36,11 @@ class Link:
             with self._whole_message():
                 self._channel.send(event)
 
+    def tell_in_order(self, event: events.Displayed | events.Cleared) -> None:
+        """Returns once the supervisor has it, so that it stays between what is printed before and after."""
+        if not self._channel.closed:
+            self.ask(event)
+
     def receive(self) -> Any:
         # A replica thread can only be interrupted between waits.
         timeout_s = None if threading.current_thread() is threading.main_thread() else 0.1

@@ -13,7 +13,7 @@ from typing import Any
 
 from nblaunch import events
 from nblaunch.modules import is_launcher_file
-from nblaunch.worker.collectives import named_lock
+from nblaunch.worker.collectives import NamedLock
 from nblaunch.worker.context import current
 
 
@@ -41,7 +41,7 @@ class _Debugger(pdb.Pdb):
         super().__init__(nosigint=True)
 
     def interaction(self, *args: Any, **kwargs: Any) -> None:
-        with named_lock("debugger"):
+        with NamedLock("debugger"):
             super().interaction(*args, **kwargs)
 
 

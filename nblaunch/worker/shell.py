@@ -24,11 +24,11 @@ class _Publisher(DisplayPublisher):
         shown = {kind: value for kind, value in data.items() if kind != _WIDGET}  # its model stays in the rank
         display_id = (options.get("transient") or {}).get("display_id")
         if context := current():
-            context.link.tell(events.Displayed(shown, metadata or {}, display_id, bool(options.get("update"))))
+            context.link.tell_in_order(events.Displayed(shown, metadata or {}, display_id, bool(options.get("update"))))
 
     def clear_output(self, wait: bool = False) -> None:
         if context := current():
-            context.link.tell(events.Cleared(wait))
+            context.link.tell_in_order(events.Cleared(wait))
 
 
 class RankShell(InteractiveShell):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,6 +15,8 @@ from nblaunch.shipping.baseline import Baseline
 from nblaunch.shipping.randomness import start_from
 from nblaunch.shipping.reply import Reply
 from nblaunch.shipping.work import Cell
+from nblaunch.training.parameters import Slot
+from nblaunch.training.whole import plain_and_whole, slots_of
 from nblaunch.worker.context import Context
 from nblaunch.worker.prompts import post_mortem
 from nblaunch.worker.traces import is_lost_peer, trace_of
@@ -25,6 +27,7 @@ from nblaunch.worker.usage import UsageReporter
 class _Outcome:
     arrival: Arrival | None = None
     baseline: Baseline | None = None
+    parameters: dict[Slot, torch.nn.Parameter] = field(default_factory=dict)
     value: Any = None
     error: BaseException | None = None
 
@@ -40,12 +43,21 @@ def run_task(task: events.Task, context: Context, *, interactive: bool) -> None:
         sys.modules["nblaunch.worker.shell"].end_cell()
     usage.stop()
     link.tell(events.CodeEnded(interrupted=isinstance(outcome.error, KeyboardInterrupt)))
+    if outcome.error:
+        context.release_peers()
     if outcome.arrival:
-        reply = Reply(outcome.arrival, outcome.baseline)
+        link.tell(events.Replied(_reply(outcome.arrival, outcome, context)))
+
+
+def _reply(arrival: Arrival, outcome: _Outcome, context: Context) -> events.Parcel:
+    work, reply = arrival.work, Reply(arrival, outcome.baseline)
+    needed = context.rank == 0 or (bool(work.gather) if isinstance(work, Cell) else outcome.value is not None)
+    values = [*arrival.objects.values(), *(value for _, value in sorted(arrival.namespace.items())), outcome.value]
+    with plain_and_whole(values, outcome.parameters, needed):
         reply.add_outcome(outcome.value)
         if outcome.error:
             reply.add_error(outcome.error)
-        link.tell(events.Replied(reply.parcel(task.spill_folder)))
+        return reply.parcel(context.spill_folder)
 
 
 def _run(task: events.Task, context: Context) -> _Outcome:
@@ -57,6 +69,7 @@ def _run(task: events.Task, context: Context) -> _Outcome:
             if isinstance(arrival.work, Cell):
                 _define_context_names(arrival.work, context)
             outcome.baseline = Baseline(arrival) if context.rank == 0 else None
+            outcome.parameters = slots_of(arrival.objects.values())
             start_from(arrival.random_state, context.device)
             outcome.arrival = arrival
             outcome.value = arrival.work.run(context.namespace, context.rank)

@@ -1,0 +1,1 @@
+"""One device's training, spread over the ranks."""
