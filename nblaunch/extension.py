@@ -40,6 +40,7 @@ def _get_ready(*_: object) -> None:
 
 def load_ipython_extension(shell: Any) -> None:
     shell.register_magic_function(distributed, "cell")
+    shell.user_ns.setdefault("nblaunch", sys.modules["nblaunch"])
     shell.events.register("post_run_cell", _get_ready)
     _get_ready()
 
