@@ -11,7 +11,7 @@ from nblaunch.errors import LaunchError, OptionError, ShippingError
 if TYPE_CHECKING:
     from nblaunch.extension import load_ipython_extension, unload_ipython_extension
     from nblaunch.launch import last_run
-    from nblaunch.launcher import notebook_launcher, plan
+    from nblaunch.launcher import notebook_launcher, plan, run_folds, start
     from nblaunch.run.handle import Run
     from nblaunch.training.loaders import split
     from nblaunch.training.prepare import prepare, unwrap
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "extension": ("load_ipython_extension", "unload_ipython_extension"),
     "launch": ("last_run",),
-    "launcher": ("notebook_launcher", "plan"),
+    "launcher": ("notebook_launcher", "plan", "run_folds", "start"),
     "run.handle": ("Run",),
     "training.loaders": ("split",),
     "training.prepare": ("prepare", "unwrap"),
@@ -50,7 +50,9 @@ __all__ = [
     "prepare",
     "rank",
     "rank_zero_first",
+    "run_folds",
     "split",
+    "start",
     "unload_ipython_extension",
     "unwrap",
     "world_size",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import os
 import pickle
@@ -46,6 +47,11 @@ class Channel:
 
     def close(self) -> None:
         self._socket.close()
+
+    def finish_sending(self) -> None:
+        """The peer sees the end, and can still answer."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
 
     def detach(self) -> int:
         """Give up the descriptor. Only then does it stay open in a fork."""

@@ -28,10 +28,10 @@ class LaunchError(_Explained, RuntimeError):
     `rank` is the rank at fault, if there is one. `results` has a value per rank, None where it gave none.
     """
 
-    def __init__(self, message: str, rank: int | None = None, results: list[Any] | None = None) -> None:
+    def __init__(self, message: str, rank: int | None = None, results: Any = None) -> None:
         super().__init__(message)
         self.rank = rank
-        self.results = results or []
+        self.results = [] if results is None else results
 
 
 class PeerLeft(RuntimeError):

@@ -50,10 +50,22 @@ class Group(NamedTuple):
     ahead: bool = False  # started before there is a task for it
 
 
+class Stay(NamedTuple):
+    """For kept ranks, which stay up after the task unless it is the last."""
+
+    last: bool
+    regroup: bool  # the task before this one was cut short
+    variables: dict[str, str | None]  # those of the environment that changed since then
+    folder: str | None
+    import_path: list[str]
+
+
 class Task(NamedTuple):
     shipment: Parcel
     spill_folder: str
     debug: bool
+    fold: int = 0
+    stay: Stay | None = None
 
 
 class Answer(NamedTuple):
@@ -61,6 +73,10 @@ class Answer(NamedTuple):
 
     ticket: int
     value: Any
+
+
+class Release(NamedTuple):
+    """To a kept rank that has finished: others may be waiting for it in a collective."""
 
 
 class Interrupt(NamedTuple):
@@ -134,7 +150,7 @@ class CodeEnded(NamedTuple):
 
 
 class Replied(NamedTuple):
-    reply: Parcel
+    reply: Parcel | None  # None if the task never arrived whole
 
 
 class Released(NamedTuple):

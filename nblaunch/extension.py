@@ -14,15 +14,17 @@ from nblaunch.run.servers import server
 from nblaunch.run.spare import spare
 
 
-def distributed(line: str, cell: str) -> Any:
+def distributed(line: str, cell: str | None = None) -> Any:
     """Run this cell on every GPU or TPU core, or on N ranks.
 
     The cell sees the notebook's variables, and also `rank`, `local_rank`, `world_size` and `device`.
     Afterwards the notebook holds what rank 0 holds.
-    """
-    from nblaunch.magic import run_cell
 
-    return run_cell(running_shell(), line, cell)
+    `%distributed status` shows kept ranks, and `%distributed stop [--discard]` ends them.
+    """
+    from nblaunch import magic
+
+    return magic.run_command(running_shell(), line) if cell is None else magic.run_cell(running_shell(), line, cell)
 
 
 distributed.__doc__ = f"{distributed.__doc__}\n{magic_parser().format_help()}"
@@ -39,14 +41,17 @@ def _get_ready(*_: object) -> None:
 
 
 def load_ipython_extension(shell: Any) -> None:
-    shell.register_magic_function(distributed, "cell")
+    shell.register_magic_function(distributed, "line_cell")
     shell.user_ns.setdefault("nblaunch", sys.modules["nblaunch"])
     shell.events.register("post_run_cell", _get_ready)
     _get_ready()
 
 
 def unload_ipython_extension(shell: Any) -> None:
-    shell.magics_manager.magics["cell"].pop("distributed", None)
+    if magic := sys.modules.get("nblaunch.magic"):
+        magic.stop_kept(shell, discard=False)
+    for kind in ("line", "cell"):
+        shell.magics_manager.magics[kind].pop("distributed", None)
     with contextlib.suppress(ValueError):
         shell.events.unregister("post_run_cell", _get_ready)
     spare.forget()

@@ -9,7 +9,7 @@ from dataclasses import fields
 from typing import Any, NamedTuple, NoReturn
 
 from nblaunch.errors import OptionError
-from nblaunch.planning.options import NAMES, Options, suggestion
+from nblaunch.planning.options import FOLD_NAMES, MOST_FOLDS, NAMES, FoldOptions, Options, suggestion
 
 _ALL = "all"
 # Quoted text, or a comment. That starts a word, so `--env COLOUR=#fff` has none.
@@ -20,6 +20,9 @@ class MagicLine(NamedTuple):
     options: dict[str, Any]
     out: tuple[str, ...] | None
     gather: tuple[str, ...]
+    folds: int | None
+    keep: bool
+    background: bool
 
 
 class _Parser(argparse.ArgumentParser):
@@ -38,7 +41,11 @@ def magic_parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--gather", action="append", metavar="NAMES", help="bind each name to the list of every rank's value"
     )
-    for option in fields(Options):
+    how = parser.add_mutually_exclusive_group()
+    how.add_argument("--keep", action="store_true", help="leave the ranks up for later cells")
+    how.add_argument("--folds", type=int, metavar="K", help="run the cell K times, with `fold` from 0")
+    parser.add_argument("--background", action="store_true", help="leave the notebook free; .wait() takes the results")
+    for option in (*fields(Options), *fields(FoldOptions)):
         flags = ["-n"] * (option.name == "num_processes") + [f"--{option.name.replace('_', '-')}"]
         kind: dict[str, Any] = {
             "metavar": option.metadata["metavar"],
@@ -63,7 +70,11 @@ def parse_line(line: str) -> MagicLine:
         known = re.findall(r"--[a-z-]+", _PARSER.format_help())
         flag = unknown[0].partition("=")[0]
         raise OptionError(f"%%distributed doesn't know {flag!r}. {suggestion(flag, dict.fromkeys(known))}")
-    options = {name: getattr(parsed, name) for name in NAMES}
+    options = {name: getattr(parsed, name) for name in (*NAMES, *(FOLD_NAMES if parsed.folds is not None else ()))}
+    if parsed.folds is None and (stray := [name for name in FOLD_NAMES if getattr(parsed, name)]):
+        raise OptionError(f"--{stray[0].replace('_', '-')} goes with --folds.")
+    if parsed.folds is not None and not 1 <= parsed.folds <= MOST_FOLDS:
+        raise OptionError(f"--folds must be from 1 to {MOST_FOLDS:,}, not {parsed.folds}.")
     counts = {count for count in (parsed.count, parsed.num_processes, parsed.tpu) if count not in (None, _ALL)}
     if len(counts) > 1:
         raise OptionError(f"%%distributed was given several numbers of ranks: {', '.join(sorted(counts))}.")
@@ -73,7 +84,9 @@ def parse_line(line: str) -> MagicLine:
     if parsed.gpus not in (None, _ALL):
         options["devices"] = parsed.gpus
     out = _names(parsed.out, "--out") if parsed.out else None
-    return MagicLine(options, out, _names(parsed.gather or [], "--gather"))
+    return MagicLine(
+        options, out, _names(parsed.gather or [], "--gather"), parsed.folds, parsed.keep, parsed.background
+    )
 
 
 def _words(line: str) -> list[str]:

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import inspect
+import itertools
+import numbers
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from nblaunch.launch import launch, plan_for
+from nblaunch.errors import OptionError
+from nblaunch.folds.results import FoldResults
+from nblaunch.launch import launch, launch_folds, plan_for
 from nblaunch.modules import running_shell
-from nblaunch.planning.options import POSITIONAL_NAMES
+from nblaunch.planning.options import MOST_FOLDS, POSITIONAL_NAMES, split_fold_options
 from nblaunch.planning.plan import Plan
 from nblaunch.run.handle import Run
 from nblaunch.shipping.outbound import Needs
@@ -33,7 +37,47 @@ def notebook_launcher(function: Callable[..., Any], *positional: Any, **keywords
     Keywords: `args`, `kwargs`, `num_processes`, `accelerator`, `devices`, `start_method`, `env`, `timeout`,
     `log_dir`, `debug`, and those of `accelerate.notebook_launcher`.
     """
-    return _launch_function(function, positional, keywords).wait()
+    results: list[Any] = _launch_function(function, positional, keywords, background=False).wait()
+    return results
+
+
+def start(function: Callable[..., Any], *positional: Any, **keywords: Any) -> Run:
+    """Like `notebook_launcher`, but it returns at once. The run's `.wait()` gives the values."""
+    return _launch_function(function, positional, keywords, background=True)
+
+
+def run_folds(function: Callable[[Any], Any], folds: int | Iterable[Any], **keywords: Any) -> FoldResults:
+    """Call `function` with each item of `folds`, each time in a fresh process, as many at once as there are devices.
+
+    A number stands for `range(folds)`. Keywords: `num_workers`, `ranks_per_fold`, `retries`, `timeout` (for each
+    fold), `resume` (a folder), and those of `notebook_launcher` that choose devices and surroundings.
+    """
+    _refuse_uncallable(function)
+    options, rest = split_fold_options(keywords)
+    items = _fold_items(folds)
+    if _takes_index(function, items[:1], {}):
+        raise TypeError("A fold's function takes one argument: its item. nblaunch.rank() gives the rank.")
+    call = Call(function, (), {}, False, (), items)
+    results: FoldResults = launch_folds(plan_for(rest), options, call, _namespace(), Needs()).wait()
+    return results
+
+
+def _fold_items(folds: Any) -> tuple[Any, ...]:
+    if isinstance(folds, numbers.Integral):
+        folds = range(int(folds))
+    if isinstance(folds, str) or not isinstance(folds, Iterable):
+        hint = " Pass its .split(X)." if hasattr(folds, "get_n_splits") else ""
+        raise TypeError(f"`folds` must be a number or an iterable of items, not a {type(folds).__name__}.{hint}")
+    items = tuple(itertools.islice(folds, MOST_FOLDS + 1))
+    if not 1 <= len(items) <= MOST_FOLDS:
+        spent = " A generator such as .split(X) can be used only once." if not items else ""
+        raise OptionError(f"There must be from 1 to {MOST_FOLDS:,} folds.{spent}")
+    return items
+
+
+def _namespace() -> dict[str, Any]:
+    namespace: dict[str, Any] = shell.user_ns if (shell := running_shell()) else vars(sys.modules["__main__"])
+    return namespace
 
 
 def plan(*positional: Any, **keywords: Any) -> Plan:
@@ -44,11 +88,17 @@ def plan(*positional: Any, **keywords: Any) -> Plan:
     return plan_for({name: value for name, value in options.items() if name not in ("args", "kwargs")})
 
 
-def _launch_function(function: Callable[..., Any], positional: tuple[Any, ...], keywords: dict[str, Any]) -> Run:
+def _refuse_uncallable(function: object) -> None:
     if not callable(function):
         raise TypeError(
-            f"The first argument must be callable, not {type(function).__name__}. Pass `train`, not `train()`."
+            f"The first argument must be callable, not {type(function).__name__}. Write `train`, not `train()`."
         )
+
+
+def _launch_function(
+    function: Callable[..., Any], positional: tuple[Any, ...], keywords: dict[str, Any], background: bool
+) -> Run:
+    _refuse_uncallable(function)
     options = _by_name(positional, keywords)
     args, kwargs = options.pop("args", None), options.pop("kwargs", None) or {}
     if not isinstance(args, (tuple, list, type(None))):
@@ -56,7 +106,7 @@ def _launch_function(function: Callable[..., Any], positional: tuple[Any, ...], 
     if not isinstance(kwargs, Mapping):
         raise TypeError(f"`kwargs` must be a dict, not {type(kwargs).__name__}.")
     chosen, args = plan_for(options), tuple(args or ())
-    namespace = shell.user_ns if (shell := running_shell()) else vars(sys.modules["__main__"])
+    namespace = _namespace()
     call = Call(
         function,
         args,
@@ -64,11 +114,11 @@ def _launch_function(function: Callable[..., Any], positional: tuple[Any, ...], 
         _takes_index(function, args, kwargs),
         _argument_names(args, kwargs, namespace),
     )
-    return launch(chosen, call, namespace, Needs())
+    return launch(chosen, call, namespace, Needs(), background)
 
 
 def _by_name(positional: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
-    starts_with_count = positional and type(positional[0]).__name__.startswith(("int", "uint"))
+    starts_with_count = positional and isinstance(positional[0], numbers.Number)
     names = ("num_processes",) if starts_with_count else ("args", *POSITIONAL_NAMES)
     if len(positional) > len(names):
         raise TypeError("Too many positional arguments. The function's own go in args=(...).")

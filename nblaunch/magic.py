@@ -5,44 +5,125 @@ from __future__ import annotations
 import ast
 import inspect
 import sys
+from collections.abc import Iterable
 from types import CodeType
 from typing import Any
 
 from nblaunch import phrases
 from nblaunch.errors import OptionError
-from nblaunch.flags import parse_line
-from nblaunch.launch import launch, plan_for
+from nblaunch.flags import MagicLine, parse_line
+from nblaunch.launch import launch, launch_folds, launch_on_kept, plan_for
+from nblaunch.planning.options import parse_options, split_fold_options
+from nblaunch.run.kept import KeptRanks
 from nblaunch.shipping.names import CellReads, code_names
 from nblaunch.shipping.outbound import Needs
 from nblaunch.shipping.work import CONTEXT_NAMES, Cell
 
 # The sizes of earlier launches, which a cell may have left behind as `world_size`.
 _earlier_sizes = {1}
+_kept: KeptRanks | None = None
 
 
 def run_cell(shell: Any, line: str, body: str) -> Any:
-    options, out, gather = parse_line(line)
-    plan, namespace = plan_for(options), shell.user_ns
+    flags = parse_line(line)
+    if flags.folds is not None:
+        return _run_folds(shell, flags, line, body)
+    if flags.keep or _kept:
+        return _run_on_kept(shell, flags, line, body)
+    plan = plan_for(flags.options)
+    cell, needs = _analyse(shell, flags, line, body, plan.num_processes)
+    run = launch(plan, cell, shell.user_ns, needs, flags.background)
+    return run if flags.background else run.wait()[0]
+
+
+def _run_folds(shell: Any, flags: MagicLine, line: str, body: str) -> Any:
+    options, rest = split_fold_options(flags.options)
+    cell, needs = _analyse(shell, flags, line, body, options.ranks_per_fold)
+    run = launch_folds(plan_for(rest), options, cell, shell.user_ns, needs, flags.background)
+    if flags.background:
+        return run
+    run.wait()
+    return run.values if any(value is not None for value in run.values) else None
+
+
+def _run_on_kept(shell: Any, flags: MagicLine, line: str, body: str) -> Any:
+    global _kept
+    if flags.background or flags.options["max_restarts"]:
+        raise OptionError("Kept ranks run neither in the background nor with restarts. `%distributed stop` ends them.")
+    kept = _kept or KeptRanks(plan_for(flags.options), shell.user_ns)
+    plan = kept.plan_for(parse_options(flags.options))
+    kept.refuse_if_broken()
+    cell, needs = _analyse(shell, flags, line, body, plan.num_processes, kept.ledger.names_in_ranks())
+    run = launch_on_kept(kept, plan, cell._replace(out=cell.out or ()), shell.user_ns, needs)
+    try:
+        return run.wait()[0]
+    finally:
+        if _kept or kept.has_run:
+            _kept = kept
+        else:  # they never got as far as the cell, so there is nothing to keep
+            kept.end()
+
+
+def run_command(shell: Any, line: str) -> None:
+    words = line.partition("#")[0].lower().split()
+    if words == ["status"]:
+        print(_kept.describe() if _kept else "No ranks are being kept.")
+    elif words in (["stop"], ["stop", "--discard"]):
+        stop_kept(shell, discard=len(words) == 2)
+    else:
+        raise OptionError(
+            "%distributed takes `status`, `stop` or `stop --discard`. To run a cell, write %%distributed."
+        )
+
+
+def stop_kept(shell: Any, discard: bool) -> None:
+    global _kept
+    if not _kept:
+        return
+    kept, _kept = _kept, None
+    try:
+        if not discard:
+            _bring_back(kept, shell.user_ns)
+    finally:
+        kept.end()
+
+
+def _bring_back(kept: KeptRanks, namespace: dict[str, Any]) -> None:
+    if not kept.can_answer():
+        print("nblaunch: Rank 0 is gone, so nothing comes back.", file=sys.stderr)
+        return
+    if conflicts := kept.ledger.conflicts():
+        print(
+            f"nblaunch: {phrases.quoted(conflicts)} changed on both sides. The ranks' changes stand.", file=sys.stderr
+        )
+    cell = Cell(compile("", "<stop>", "exec"), None, (), False, None, (), skipped=frozenset(kept.ledger.redefined()))
+    run = launch_on_kept(kept, kept.plan_for(parse_options({})), cell, namespace, None)
+    run.wait()
+
+
+def _analyse(
+    shell: Any, flags: MagicLine, line: str, body: str, size: int, in_ranks: Iterable[str] = ()
+) -> tuple[Cell, Needs]:
+    namespace = shell.user_ns
     tree, statements, last_expression = _compile(shell, line, body)
     reads, codes = CellReads(tree), [code for code in (statements, last_expression) if code]
     binds = {name for code in codes for name in code_names(code).binds}
     mentions = [name for code in codes for name in code_names(code).mentions]
-    asked_for = (*(out or ()), *gather)
-    _refuse_unknown_names(asked_for, {*binds, *mentions, *namespace, *CONTEXT_NAMES}, tree, namespace)
+    asked_for = (*(flags.out or ()), *flags.gather)
+    context_names = _context_names(namespace, size, {*reads.required, *asked_for} - (binds - reads.required))
+    context_names += ("fold",) if flags.folds else ()
+    _refuse_unknown_names(asked_for, {*binds, *mentions, *namespace, *context_names, *in_ranks}, tree, namespace)
 
-    context_names = _context_names(
-        namespace, plan.num_processes, {*reads.required, *asked_for} - (binds - reads.required)
-    )
-    wanted = {**dict.fromkeys((*mentions, *(set(asked_for) - binds)), frozenset[str]()), **reads.names}
+    wanted = {**dict.fromkeys((*mentions, *sorted(set(asked_for) - binds)), frozenset[str]()), **reads.names}
     needs = Needs(
-        names={name: bound for name, bound in wanted.items() if name not in context_names},
+        names={name: bound | set(context_names) for name, bound in wanted.items() if name not in context_names},
         required=reads.required,
-        optional={*binds, *mentions, *context_names},
+        optional={*binds, *mentions},
         deleted=reads.deleted,
     )
-    cell = Cell(statements, last_expression, context_names, isinstance(namespace.get("device"), str), out, gather)
-    _earlier_sizes.add(plan.num_processes)
-    return launch(plan, cell, namespace, needs).wait()[0]
+    _earlier_sizes.add(size)
+    folds, device_as_text = range(flags.folds) if flags.folds else None, isinstance(namespace.get("device"), str)
+    return Cell(statements, last_expression, context_names, device_as_text, flags.out, flags.gather, folds), needs
 
 
 def _compile(shell: Any, line: str, body: str) -> tuple[ast.Module, CodeType, CodeType | None]:

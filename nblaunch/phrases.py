@@ -12,10 +12,10 @@ def ranges(numbers: Iterable[int]) -> str:
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
-def ranks(numbers: Iterable[int]) -> str:
+def ranks(numbers: Iterable[int], noun: str = "rank") -> str:
     """`rank 1` or `ranks 0-7`."""
     listed = list(numbers)
-    return f"{'rank' if len(listed) == 1 else 'ranks'} {ranges(listed)}"
+    return f"{noun}{'' if len(listed) == 1 else 's'} {ranges(listed)}"
 
 
 def count(number: int, noun: str) -> str:

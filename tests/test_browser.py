@@ -54,6 +54,10 @@ class Lab:
         self.command("notebook:run-cell")
         return self.page.locator(".jp-Cell").nth(index).locator(".jp-OutputArea")
 
+    def set_source(self, index, text):
+        script = "([index, text]) => window.jupyterapp.shell.currentWidget.content.model.cells.get(index).sharedModel.setSource(text)"
+        self.page.evaluate(script, [index, text])
+
     def picture(self, name, area=None):
         if folder := os.environ.get("SCREENSHOTS"):
             (area or self.page).screenshot(path=f"{folder}/{self._name}-{name}.png")
@@ -190,9 +194,7 @@ def test_a_live_run_then_a_failure_an_interrupt_and_a_reload(lab):
 
 def test_a_failure_comes_forward_while_the_others_still_save(lab):
     source = "%%distributed 2\nprint('from', rank)\nassert not rank\ntry: time.sleep(999)\nfinally:\n    while not os.path.exists('end'): time.sleep(0.1)"
-    lab.page.evaluate(
-        "text => window.jupyterapp.shell.currentWidget.content.model.cells.get(1).sharedModel.setSource(text)", source
-    )
+    lab.set_source(1, source)
     lab.run(1)
     expect(lab.panel.locator(".nbl-notice")).to_contain_text("rank 1 raised AssertionError")
     expect(lab.panel.locator(".nbl-chunk div:visible")).to_have_text(["from 1"])
@@ -207,3 +209,18 @@ def test_a_failure_comes_forward_while_the_others_still_save(lab):
     lab.picture("64-ranks", lab.panel)
     (lab.folder / "end").touch()
     expect(lab.panel).to_have_count(0)
+
+
+def test_a_background_run_stays_live_and_has_a_stop_button(lab):
+    source = "%%distributed --folds 5 --num-workers 2 --background\nfor i in tqdm(range(30 if fold < 3 else 9999)):\n    time.sleep(0.03); nblaunch.log(loss=(fold + 1) / (i + 9))\nprint('fold over')\n{'score': fold / 7}"
+    lab.set_source(1, source)
+    lab.set_source(2, "print('free')")
+    output = lab.run(1)
+    other = lab.run(2)
+    expect(other).to_have_text("free")
+    expect(lab.panel.locator("tr", has_text="fold 2")).to_contain_text("score 0.2857")
+    lab.picture("folds", lab.panel)
+    lab.panel.get_by_role("button", name="Stop").click()
+    expect(output).to_contain_text("interrupted after")
+    expect(output).to_contain_text("[folds 0-2] fold over")
+    expect(other).to_have_text("free")

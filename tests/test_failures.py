@@ -163,15 +163,6 @@ def test_progress_survives_another_ranks_error(nb):
     assert nb.get("weights.item(), saved") == (7, True)
 
 
-def test_a_killed_holder_releases_the_lock():
-    from nblaunch.run.meetings import Meetings
-
-    meetings = Meetings(2)
-    assert [rank for rank, _ in meetings.acquire(0, 0, "user")] == [0]
-    assert meetings.acquire(1, 0, "user") == []
-    assert [rank for rank, _ in meetings.leave(0)] == [1]
-
-
 BUSY = """
 %%distributed 2 --cpu
 import subprocess
@@ -341,10 +332,10 @@ def test_run_folders_are_private_and_pruned(tmp_path, monkeypatch):
         (old := default_root() / f"2000-{number:03}").mkdir()
         os.utime(old, (0, 0))
     folder = RunFolder(None)
-    folder.write(0, "x")
-    folder.close()
+    folder.write("rank0", "x")
+    folder.close("rank0")
     assert {stat.S_IMODE(path.stat().st_mode) for path in (folder.path, default_root())} == {0o700}
-    assert len(list(default_root().iterdir())) == 100 and folder.read(0) == "x"
+    assert len(list(default_root().iterdir())) == 100 and folder.read("rank0") == "x"
 
 
 def test_silence_shows_stacks_and_stops_nothing():

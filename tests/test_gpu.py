@@ -106,3 +106,23 @@ def test_out_of_memory_is_explained_and_memory_is_free_afterwards(nb):
     assert nb.get("free - torch.cuda.mem_get_info()[0] < 2**26")
     nb.run("time.sleep(2)")  # spare ranks are up by now, and must hold nothing
     assert nb.get("free - torch.cuda.mem_get_info()[0] < 2**26")
+
+
+def test_folds_share_a_gpu_and_each_sees_only_its_own(nb):
+    nb.run("x = torch.ones(2, device='cuda')")
+    fit = "lambda k: (torch.cuda.device_count(), (x * k + torch.ones(2, device='cuda:0')).sum().item())"
+    assert nb.get(f"list(nblaunch.run_folds({fit}, 3, num_workers=2))") == [(1, 2), (1, 4), (1, 6)]
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_kept_ranks_go_on_after_an_error(nb, size):
+    nb.run("model = nn.Linear(1, 1)")
+    nb.run(
+        f"%%distributed {size} --keep\nnet = nblaunch.prepare(model)\nddp = nn.parallel.DistributedDataParallel(nn.Linear(1, 1).cuda())"
+    )
+    step = "net.zero_grad(); x = torch.ones(1, device=device) + rank; net(x).backward(); ddp(x).backward()"
+    nb.fail(f"%%distributed\nassert rank\n{step}")
+    nb.run("nn.init.constant_(model.bias, 3)")
+    nb.run(f"%%distributed\n{step}\nassert model.bias.item() == 3 and model.bias.is_cuda")
+    nb.run("%distributed stop")
+    assert nb.get("model.weight.grad.item(), model.weight.device.type") == ((size + 1) / 2, "cpu")

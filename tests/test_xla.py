@@ -107,3 +107,18 @@ def test_errors_deaths_and_interrupts(tpu):
     cell.until(lambda: tpu.exists("busy"))
     tpu.interrupt()
     assert cell.finish().error_name == "KeyboardInterrupt" and "ranks 0-3:" in cell.error and tpu.get("step") == 7
+
+
+def test_folds(tpu):
+    fit = "lambda k: (torch.ones(1, device=nblaunch.device()) * k).item()"
+    assert tpu.get(f"list(nblaunch.run_folds({fit}, 3, accelerator='tpu', num_workers=2))") == [0, 1, 2]
+
+
+def test_kept_ranks(tpu):
+    tpu.run("%%distributed --tpu 4 --keep\nmine = torch.ones(1, device=device) * rank")
+    tpu.run("%%distributed --gather seen\nmine += 1\nseen = mine.device.type, mine.item()")
+    assert tpu.get("seen") == [("xla", 1 + rank) for rank in range(4)]
+    tpu.fail("%%distributed\nassert rank")
+    assert "XLA" in tpu.fail("%%distributed\npass").error
+    tpu.run("%distributed stop")
+    assert tpu.get("mine.tolist()") == [1]

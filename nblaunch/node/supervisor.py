@@ -126,6 +126,8 @@ class _Supervisor:
                     self._ask_for_dump(member)
                     self._after_dump(member, lambda: self._forward_stack(member))
                 case _:
+                    if isinstance(command, events.Task):  # an interrupt still held back was for the task before
+                        self._awaiting_dump.get(member.pid, []).clear()
                     member.channel.send(command)
 
     def _ask_for_dump(self, member: CheckIn) -> None:

@@ -58,7 +58,7 @@ def _threads(plan: Plan, environment: dict[str, str]) -> int:
         return max(1, int(chosen))
     if "torch" in sys.modules and any("set_num_threads" in source for source in notebook_sources()):
         return int(sys.modules["torch"].get_num_threads())
-    return max(1, usable_cores() // plan.num_processes)
+    return max(1, usable_cores() // plan.num_processes // (1 + (plan.neighbours or 0)))
 
 
 def _for_cpu(plan: Plan, environment: dict[str, str]) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 from nblaunch.errors import OptionError
 
 MOST_RANKS = 128
+MOST_FOLDS = 100_000
 
 Parser = Callable[[Any], Any]
 
@@ -111,24 +112,48 @@ class Options:
     rdzv_dir: str | None = _option(None, _folder)
 
 
+@dataclass(frozen=True)
+class FoldOptions:
+    num_workers: int | None = _option(None, _whole(1, MOST_RANKS), "with --folds: how many at a time", "N")
+    ranks_per_fold: int = _option(1, _whole(1, MOST_RANKS), "with --folds: how many ranks each has", "N")
+    retries: int = _option(0, _whole(0, 10_000), "with --folds: how often to run a failed one again", "N")
+    resume: str | None = _option(None, _folder, "with --folds: save each here, and run only those missing", "DIR")
+
+
 NAMES = tuple(option.name for option in fields(Options))
+FOLD_NAMES = tuple(option.name for option in fields(FoldOptions))
 POSITIONAL_NAMES = NAMES[: NAMES.index("accelerator")]
 
 
 def parse_options(given: Mapping[str, Any]) -> Options:
+    return Options(**_parsed(given, Options))
+
+
+def split_fold_options(given: Mapping[str, Any]) -> tuple[FoldOptions, dict[str, Any]]:
+    """The folds' own options, and the rest."""
+    for name, instead in {"num_processes": "num_workers or ranks_per_fold", "max_restarts": "retries"}.items():
+        if given.get(name) is not None:
+            raise OptionError(f"With folds, use {instead} in place of {name}.")
+    if given.get("use_port"):
+        raise OptionError("Folds run side by side, so they can't share use_port.")
+    own = {name: value for name, value in given.items() if name in FOLD_NAMES or name not in NAMES}
+    return FoldOptions(**_parsed(own, FoldOptions)), {name: value for name, value in given.items() if name not in own}
+
+
+def _parsed(given: Mapping[str, Any], definition: type[Options | FoldOptions]) -> dict[str, Any]:
     """Check and normalize what the user passed. None stands for the default."""
-    parsers = {option.name: option.metadata["parse"] for option in fields(Options)}
+    parsers = {option.name: option.metadata["parse"] for option in fields(definition)}
     parsed = {}
     for name, value in given.items():
         if name not in parsers:
-            raise TypeError(f"There is no option {name!r}. {suggestion(name, NAMES)}")
+            raise TypeError(f"There is no option {name!r}. {suggestion(name, dict.fromkeys([*parsers, *NAMES]))}")
         try:
             if value is not None:
                 parsed[name] = parsers[name](value)
         except ValueError as expected:
             got = "" if name == "env" else f", not {value!r}"
             raise OptionError(f"{name} must be {expected}{got}.") from None
-    return Options(**parsed)
+    return parsed
 
 
 def suggestion(typed: str, known: Iterable[str]) -> str:

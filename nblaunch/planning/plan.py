@@ -22,6 +22,7 @@ class Plan:
     num_processes: int
     devices: tuple[int, ...]
     options: Options
+    neighbours: int | None = None  # for a fold: how many others run beside it
 
     @property
     def shares_gpus(self) -> bool:
@@ -30,17 +31,22 @@ class Plan:
     @property
     def backend(self) -> str:
         """The default process group's. NCCL refuses two ranks on one GPU."""
-        return "gloo" if self.shares_gpus else {"cpu": "gloo", "cuda": "nccl", "tpu": "xla"}[self.accelerator]
+        is_lone_fold = self.neighbours is not None and self.num_processes == 1  # not worth NCCL's start-up
+        return (
+            "gloo"
+            if self.shares_gpus or (is_lone_fold and self.accelerator == "cuda")
+            else {"cpu": "gloo", "cuda": "nccl", "tpu": "xla"}[self.accelerator]
+        )
+
+    @property
+    def where(self) -> str:
+        gpus = phrases.ranks(self.devices, "GPU")
+        return {"cpu": "on CPU", "tpu": "on TPU", "cuda": f"{'sharing' if self.shares_gpus else 'on'} {gpus}"}[
+            self.accelerator
+        ]
 
     def __repr__(self) -> str:
-        gpus = f"{'GPU' if len(self.devices) == 1 else 'GPUs'} {phrases.ranges(self.devices)}"
-        where = {
-            "cpu": "on CPU",
-            "tpu": "on TPU",
-            "cuda": f"{'sharing' if self.shares_gpus else 'on'} {gpus}",
-        }
-        ranks = phrases.count(self.num_processes, "rank")
-        return f"{ranks} {where[self.accelerator]} ({self.backend}, {self.start_method})"
+        return f"{phrases.count(self.num_processes, 'rank')} {self.where} ({self.backend}, {self.start_method})"
 
 
 def make_plan(options: Options, hardware: Hardware, environment: Mapping[str, str], platform: str) -> Plan:

@@ -48,29 +48,29 @@ class RunFolder:
                 raise OptionError(f"log_dir {log_dir!r} can't be used: {error.strerror}.") from None
         self.path = root / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
         self.failure: OSError | None = None
-        self._files: dict[int, io.FileIO] = {}
+        self._files: dict[str, io.FileIO] = {}
 
-    def write(self, rank: int, text: str) -> None:
+    def write(self, name: str, text: str) -> None:
         try:
-            if rank not in self._files:
-                self._make()
-                self._files[rank] = io.FileIO(self._log(rank), "a")
-            self._files[rank].write(text.encode())
+            if name not in self._files:
+                self.make()
+                self._files[name] = io.FileIO(self._log(name), "a")
+            self._files[name].write(text.encode())
         except OSError as error:
             self.failure = error
 
-    def read(self, rank: int) -> str:
-        log = self._log(rank)
+    def read(self, name: str) -> str:
+        log = self._log(name)
         return log.read_bytes().decode(errors="replace") if log.exists() else ""
 
-    def close(self) -> None:
-        while self._files:
-            self._files.popitem()[1].close()
+    def close(self, name: str) -> None:
+        if name in self._files:
+            self._files.pop(name).close()
 
-    def _log(self, rank: int) -> Path:
-        return self.path / f"rank{rank}.log"
+    def _log(self, name: str) -> Path:
+        return self.path / f"{name}.log"
 
-    def _make(self) -> None:
+    def make(self) -> None:
         if not self.path.exists():
             self.path.mkdir(mode=0o700, exist_ok=True)
             if self._is_ours:

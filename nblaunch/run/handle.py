@@ -2,66 +2,100 @@
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import getpass
 import signal
 import threading
 import time
-from collections.abc import Iterator
-from typing import Any, Protocol
+import traceback
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
 
-from nblaunch import events, phrases
+from nblaunch import events
 from nblaunch.errors import LaunchError, shown_as
 from nblaunch.planning.plan import Plan
 from nblaunch.run import diagnosis
-from nblaunch.run.folder import RunFolder
-from nblaunch.run.monitor import Monitor
-from nblaunch.run.state import Phase, RunState
+from nblaunch.run.session import Shared
+from nblaunch.run.state import PendingPrompt, Phase, RunState
 from nblaunch.run.tracebacks import PLAIN, RED, without_colour
-from nblaunch.shipping.outbound import Shipment
-from nblaunch.shipping.parcel import OBJECT_GROWTH, fits_in_memory
-from nblaunch.shipping.receipt import Receipt, receive
-from nblaunch.shipping.work import Cell
 
 _FRAME_S = 0.05
 _STACKS_PATIENCE_S = 2
 
 
 class View(Protocol):
+    tail_lines: int
+
+    def begin(self, state: RunState, stop: Any) -> None: ...
+
     def draw(self, state: RunState, urgent: bool = False) -> None: ...
 
     def finish(self, state: RunState) -> None: ...
 
+    def tell(self, notes: list[str]) -> None: ...
 
-class Run:
+
+class Setting(NamedTuple):
+    """What every kind of run is given."""
+
+    plan: Plan
+    state: RunState
+    shared: Shared
+    view: View
+    gpu_held: str
+
+
+class Failure(NamedTuple):
+    report: str
+    rank: int | None
+    cause: BaseException | None
+
+
+class Run(abc.ABC):
     """One launch, running or ended."""
 
-    def __init__(
-        self,
-        plan: Plan,
-        shipment: Shipment,
-        state: RunState,
-        monitor: Monitor,
-        folder: RunFolder,
-        view: View,
-        gpu_held: str,
-    ) -> None:
-        self.plan = plan
-        self.results: list[Any] = [None] * plan.num_processes
-        """Each rank's value; None for a rank that gave none."""
-        self.changed: dict[str, Any] = {}
-        """By name, rank 0's copies of what a function changed and didn't return."""
-        self._shipment: Shipment | None = shipment
-        self._state, self._monitor, self._folder, self._gpu_held = state, monitor, folder, gpu_held
-        self._view: View | None = view
-        self._errors: dict[int, BaseException | None] = {}
+    def __init__(self, setting: Setting) -> None:
+        self.plan, self._state, self._shared, self._view, self._gpu_held = setting
+        self._results: Any = [None] * len(self._state.ranks)
+        self._changed: Mapping[str, Any] = {}
+        self._thread = threading.Thread(target=self._live, name="nblaunch-run", daemon=True)
+        self._ended = threading.Event()
+        self._drawer: threading.Thread | None = None
+        self._is_shown = self._prompting = False
+        self._notes_told = 0
 
     def __repr__(self) -> str:
         return f"<Run: {self.plan}, {self._state.status}>"
 
+    @abc.abstractmethod
+    def _attend(self) -> None:
+        """On the run's own thread: see the ranks through to their end."""
+
+    @abc.abstractmethod
+    def _collect(self) -> None:
+        """On the caller's thread, with interrupts held off: take the results. It may be called again."""
+
+    @abc.abstractmethod
+    def _failure(self) -> Failure | None: ...
+
     @property
     def done(self) -> bool:
-        return self._monitor.finished.is_set()
+        return self._ended.is_set()
+
+    @property
+    def results(self) -> Any:
+        """Each rank's or fold's value; None where there is none, or none yet."""
+        if self.done:
+            self._see_through()
+        return self._results
+
+    @property
+    def changed(self) -> Mapping[str, Any]:
+        """By name, copies of what a function changed and didn't return."""
+        if self.done:
+            self._see_through()
+        return self._changed
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
@@ -69,72 +103,103 @@ class Run:
         return list(self._state.metrics)
 
     def logs(self, rank: int = 0) -> str:
-        """All that the rank has printed."""
-        if rank not in range(self.plan.num_processes):
-            raise ValueError(
-                f"There is no rank {rank!r}: this run has {phrases.ranks(range(self.plan.num_processes))}."
-            )
-        return self._folder.read(rank)
+        """All that the rank, or the fold, has printed."""
+        noun, count = self._state.noun, len(self._state.ranks)
+        if rank not in range(count):
+            raise ValueError(f"There is no {noun} {rank!r}: they go from 0 to {count - 1}.")
+        return self._shared.folder.read(f"{noun}{rank}")
 
     def stacks(self) -> str:
         """Which rank is on which line."""
-        asked_at, ranks = time.monotonic(), self._state.ranks
-        self._monitor.send((rank.rank, events.DumpStack()) for rank in ranks if rank.joined)
-        while any(rank.joined and rank.phase is not Phase.GONE and rank.stack_at < asked_at for rank in ranks):
-            if self._monitor.finished.wait(_FRAME_S) or time.monotonic() - asked_at > _STACKS_PATIENCE_S:
+        asked_at, sessions = time.monotonic(), [each for each in self._shared.sessions if each.has_task]
+        for session in sessions:
+            session.send([(None, events.DumpStack())])
+        ranks = [rank for session in sessions for rank in session.state.ranks]
+        while any(rank.phase is not Phase.GONE and rank.stack_at < asked_at for rank in ranks):
+            if self._ended.wait(_FRAME_S) or time.monotonic() - asked_at > _STACKS_PATIENCE_S:
                 break
-        return self._monitor.secrets.hide(without_colour(diagnosis.whereabouts(self._state)))
+        return self._shared.secrets.hide(without_colour(self._whereabouts([each.state for each in sessions])))
+
+    def _whereabouts(self, running: list[RunState]) -> str:
+        return diagnosis.whereabouts(self._state)
+
+    def _interruption(self) -> str:
+        return diagnosis.explain_interrupt(self._state)
 
     def stop(self) -> None:
         """Interrupt the ranks, and wait until they have ended."""
         if not self.done:
-            self._monitor.interrupts = max(1, self._monitor.interrupts)
+            self._shared.interrupts = max(1, self._shared.interrupts)
         self._see_through()
 
-    def wait(self) -> list[Any]:
-        """Wait for the end. Return each rank's value, or raise what ended the run."""
+    def wait(self) -> Any:
+        """Wait for the end. Return the results, or raise what ended the run."""
+        hide = self._shared.secrets.hide
         if self._see_through() or self._state.stop_reason == "interrupt":
-            report = self._monitor.secrets.hide(diagnosis.explain_interrupt(self._state))
-            raise shown_as(KeyboardInterrupt(), f"{RED}KeyboardInterrupt{PLAIN}\n\n{report}")
-        if self._state.status != "done":
-            culprit = diagnosis.culprit(self._state) if self._state.stop_reason != "timeout" else None
-            report = self._monitor.secrets.hide(
-                diagnosis.explain(self._state, self.plan.options.timeout, self._gpu_held)
-            )
-            error = LaunchError(without_colour(report), culprit.rank if culprit else None, self.results)
-            raise shown_as(error, f"{RED}LaunchError{PLAIN}: {report}") from self._errors.get(
-                culprit.rank if culprit else -1
-            )
-        return self.results
+            raise shown_as(KeyboardInterrupt(), f"{RED}KeyboardInterrupt{PLAIN}\n\n{hide(self._interruption())}")
+        if failure := self._failure():
+            error = LaunchError(without_colour(hide(failure.report)), failure.rank, self._results)
+            raise shown_as(error, f"{RED}LaunchError{PLAIN}: {hide(failure.report)}") from failure.cause
+        return self._results
+
+    def _start_in_background(self) -> None:
+        def interrupt(*_: object) -> None:
+            self._shared.interrupts += not self.done
+
+        self._view.begin(self._state, interrupt)
+        self._drawer = threading.Thread(target=self._draw_in_background, name="nblaunch-view", daemon=True)
+        self._thread.start()
+        self._drawer.start()
+
+    def _draw_in_background(self) -> None:
+        while not self._ended.wait(_FRAME_S):
+            with self._shared.guard:
+                if self._state.prompts:
+                    self._state.notice = "A rank is waiting for input. Call .wait() on the run to answer."
+                self._view.draw(self._state)
+        self._view.finish(self._state)
+
+    def _live(self) -> None:
+        state, folder = self._state, self._shared.folder
+        try:
+            self._attend()
+        except BaseException:
+            state.broke = f"nblaunch failed while attending the run:\n{traceback.format_exc()}"
+        finally:
+            with self._shared.guard:
+                if folder.failure:
+                    state.note(f"The logs in {folder.path} are incomplete: {folder.failure.strerror}.")
+                state.ended_at, state.notice = time.monotonic(), ""
+            self._ended.set()
 
     def _see_through(self) -> bool:
-        """Attend the run to its end, and take its results. Return whether the user interrupted."""
-        before = self._monitor.interrupts
+        """Attend the run to its end, and take its results. Return whether the user interrupted meanwhile."""
+        before = self._shared.interrupts
         with self._counting_interrupts():
             try:
-                self._monitor.start()
-                while not self._monitor.finished.wait(_FRAME_S):
-                    self._draw()
-                self._monitor.thread.join()
+                if self._thread.ident is None:
+                    self._thread.start()
+                while not self._ended.wait(_FRAME_S):
+                    self._draw_and_prompt()
+                for thread in filter(None, (self._thread, self._drawer)):
+                    thread.join()
                 self._collect()
-            except LaunchError:
-                raise
-            except BaseException:  # such as SystemExit from a signal handler: no rank may run on unattended
-                self._monitor.interrupts = 2
-                raise
             finally:
-                if self._view and self.done:
-                    view, self._view = self._view, None
-                    view.finish(self._state)
-        return self._monitor.interrupts > before
+                if not self.done:  # as when a signal handler raises SystemExit: no rank may run on unattended
+                    self._shared.interrupts = 2
+                elif not self._is_shown and not self._drawer:
+                    self._is_shown = True
+                    self._view.finish(self._state)
+                notes, self._notes_told = self._state.notes[self._notes_told :], len(self._state.notes)
+                self._view.tell([self._shared.secrets.hide(note) for note in notes])
+        return self._shared.interrupts > before
 
     @contextlib.contextmanager
     def _counting_interrupts(self) -> Iterator[None]:
         """Interrupts go to the ranks. None is raised here, where it could leave a result half applied."""
-        self._prompting = False
 
         def count(*_: object) -> None:
-            self._monitor.interrupts += 1
+            self._shared.interrupts += 1
             if self._prompting:
                 self._prompting = False
                 raise KeyboardInterrupt
@@ -148,75 +213,27 @@ class Run:
         finally:
             signal.signal(signal.SIGINT, previous)
 
-    def _draw(self) -> None:
-        prompts = self._state.prompts
-        with self._monitor.lock:
-            if self._view:
-                self._view.draw(self._state, urgent=bool(prompts))
-        if prompts:
-            rank, ticket, prompt = prompts[0]
-            if not self._state.stop_reason and not self._monitor.interrupts:
-                self._ask_user(rank, ticket, prompt)
-            with self._monitor.lock:
-                prompts.remove((rank, ticket, prompt)) if (rank, ticket, prompt) in prompts else None
+    def _draw_and_prompt(self) -> None:
+        with self._shared.guard:
+            prompt = self._state.prompts[0] if self._state.prompts else None
+            if not self._drawer:
+                self._view.draw(self._state, urgent=prompt is not None)
+        if prompt:
+            if not prompt.asker.stop_reason and not self._shared.interrupts:
+                self._ask_user(prompt)
+            self._state.prompts.popleft()
 
-    def _ask_user(self, rank: int, ticket: int, prompt: events.Prompt) -> None:
-        answer: str | Exception
+    def _ask_user(self, prompt: PendingPrompt) -> None:
         try:
             self._prompting = True
-            answer = (getpass.getpass if prompt.secret else input)(f"[rank {rank}] {prompt.text}")
+            text = (getpass.getpass if prompt.secret else input)(prompt.text)
             self._prompting = False
         except KeyboardInterrupt:
-            self._monitor.interrupts = max(1, self._monitor.interrupts)
-            return
+            self._shared.interrupts = max(1, self._shared.interrupts)
         except (EOFError, NotImplementedError, OSError):
             self._prompting = False
-            answer = RuntimeError(
-                "input() and the debugger need someone to answer, but this notebook or script has no stdin."
-            )
-            if self._state.ranks[rank].debugging:
+            if any(rank.debugging for rank in prompt.asker.ranks):
                 self._state.note("The debugger wasn't opened: this notebook or script has no stdin.")
-        self._monitor.send([(rank, events.Answer(ticket, answer))])
-
-    def _collect(self) -> None:
-        shipment, replies = self._shipment, self._monitor.replies
-        if shipment is None:
-            return
-        needed = OBJECT_GROWTH * sum(reply.size - reply.index_offset for reply in replies.values())
-        if not fits_in_memory(needed):
-            raise LaunchError(
-                f"The results need about {phrases.size(needed)} of memory, which the kernel doesn't have. They are "
-                "kept until the next launch: free some memory, and call nblaunch.last_run().wait()."
-            )
-        self._shipment = None
-        receipts = {rank: _open(replies.pop(rank), shipment) for rank in sorted(replies)}
-        for rank, receipt in receipts.items():
-            self.results[rank], self._errors[rank] = receipt.value, receipt.error
-            self.changed.update(receipt.changed)
-            for note in receipt.notes:
-                self._state.note(self._monitor.secrets.hide(note))
-        if isinstance(shipment.work, Cell):
-            self._gather(shipment.work, shipment.namespace, receipts)
-        if self.changed:
-            self._state.note(
-                f"The function changed {phrases.quoted(self.changed)} without returning the result, so the notebook's "
-                "copy is as it was. Rank 0's is in nblaunch.last_run().changed."
-            )
-
-    def _gather(self, cell: Cell, namespace: dict[str, Any], receipts: dict[int, Receipt]) -> None:
-        ranks = range(self.plan.num_processes)
-        gathered = [receipts[rank].gathered if rank in receipts else {} for rank in ranks]
-        for name in cell.gather:
-            missing = [rank for rank in ranks if name not in gathered[rank]]
-            if len(missing) < len(ranks):
-                namespace[name] = [each.get(name) for each in gathered]
-            if missing:
-                outcome = "has None there" if len(missing) < len(ranks) else "wasn't gathered"
-                self._state.note(f"`{name}` didn't come from {phrases.ranks(missing)}, so it {outcome}.")
-        if receipts and 0 not in receipts:
-            self._state.note("Rank 0 couldn't answer, so the notebook's variables are as they were before the cell.")
-
-
-def _open(reply: events.Parcel, shipment: Shipment) -> Receipt:
-    with reply.file:
-        return receive(reply, shipment)
+            prompt.answer(RuntimeError("input() and pdb need an answer, but this notebook or script has no stdin."))
+        else:
+            prompt.answer(text)

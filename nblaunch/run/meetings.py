@@ -1,4 +1,4 @@
-"""Where ranks wait for each other: collectives on Python values, and locks."""
+"""Where ranks wait for each other: collectives on Python values, and the joining of shards."""
 
 from __future__ import annotations
 
@@ -19,20 +19,10 @@ class Meetings:
         self._deposits: dict[int, events.Parcel | None] = {}
         self._collectors: list[tuple[int, int]] = []
         self._left: set[int] = set()
-        self._queues: defaultdict[str, list[tuple[int, int]]] = defaultdict(list)  # the first holds the lock
 
     def arrive(self, rank: int, ticket: int, meeting: events.Meeting) -> Answers:
         self._waiting[rank] = ticket, meeting
         return self._settle()
-
-    def acquire(self, rank: int, ticket: int, lock: str) -> Answers:
-        self._queues[lock].append((rank, ticket))
-        return [(rank, events.Answer(ticket, None))] if len(self._queues[lock]) == 1 else []
-
-    def release(self, rank: int, lock: str) -> Answers:
-        before = self._queues[lock]
-        after = self._queues[lock] = [entry for entry in before if entry[0] != rank]
-        return [(after[0][0], events.Answer(after[0][1], None))] if after and after[0] != before[0] else []
 
     def deposit(self, rank: int, shards: events.Parcel | None) -> Answers:
         """None says that the rank has gone. Its deposit, if it made one, stands."""
@@ -53,7 +43,7 @@ class Meetings:
     def leave(self, rank: int) -> Answers:
         self._left.add(rank)
         self._waiting.pop(rank, None)
-        return [answer for lock in list(self._queues) for answer in self.release(rank, lock)] + self._settle()
+        return self._settle()
 
     def _settle(self) -> Answers:
         operations = defaultdict(list)

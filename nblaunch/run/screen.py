@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
-HEAD_LINES = 500
 _LONGEST_LINE = 10_000
 _MOST_OPEN_ROWS = 12
 # Colours are not among these: they stay in the text.
@@ -31,6 +30,7 @@ class _Row:
 class Screen:
     def __init__(self, tail_lines: int) -> None:
         self.count = 0  # of finished lines
+        self._head_lines = min(500, tail_lines // 3)
         self._head: list[Line] = []
         self._tail: deque[Line] = deque(maxlen=tail_lines)
         self._rows = [_Row(0)]  # those that the cursor can still reach
@@ -95,7 +95,7 @@ class Screen:
         self._cursor -= done
 
     def _finish(self, lines: list[Line]) -> None:
-        self._head += lines[: max(0, HEAD_LINES - self.count)]
+        self._head += lines[: max(0, self._head_lines - self.count)]
         self._tail += lines
         self.count += len(lines)
 

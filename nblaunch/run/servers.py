@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -19,7 +20,7 @@ from nblaunch.channel import Channel
 from nblaunch.modules import file_of, is_library_path, running_shell
 from nblaunch.node.interpreter import Warmth, command
 from nblaunch.shipping.history import libraries_in_use
-from nblaunch.system import anonymous_file
+from nblaunch.system import anonymous_file, signal_group
 
 _SUPERVISOR = "nblaunch.node.supervisor"
 
@@ -29,31 +30,59 @@ class Supervisor:
     channel: Channel
     errors: io.FileIO  # what it printed before any rank could capture it
     reap: Callable[[], object] = lambda: None
-    backlog: list[tuple[Any, object]] = field(default_factory=list)
+    joined: dict[int, events.Joined] = field(default_factory=dict)
+    exited: dict[int, events.Exited] = field(default_factory=dict)
+    _backlog: list[tuple[Any, object]] = field(default_factory=list)
+    _has_ended: bool = False
+
+    def send(self, rank: int | None, command: object) -> None:
+        self.channel.send((rank, command))
 
     def receive(self, timeout_s: float) -> list[tuple[Any, object]]:
-        batch, self.backlog = self.backlog, []
-        return batch or (self.channel.receive() if self.channel.readable(timeout_s) else [])
+        batch, self._backlog = self._backlog, []
+        return batch or (self._read() if self.channel.readable(timeout_s) else [])
+
+    def _read(self) -> list[tuple[Any, object]]:
+        try:
+            batch: list[tuple[Any, object]] = self.channel.receive()
+        except EOFError:
+            if not self._has_ended:  # it was killed, and couldn't end what its ranks had started
+                for rank in self.joined.keys() - self.exited.keys():
+                    signal_group(self.joined[rank].process_group, signal.SIGKILL)
+            self._has_ended = True
+            raise
+        self.joined.update((rank, event) for rank, event in batch if isinstance(event, events.Joined))
+        self.exited.update((rank, event) for rank, event in batch if isinstance(event, events.Exited))
+        self._has_ended |= any(isinstance(event, (events.Broke, events.Closed)) for _, event in batch)
+        return batch
+
+    @property
+    def is_running(self) -> bool:
+        return not (self.channel.closed or self._has_ended)
 
     def is_intact(self) -> bool:
         """For one that has been left alone: whether it and all its ranks are still there."""
-        try:
-            while self.channel.readable():
-                self.backlog += self.channel.receive()
-        except EOFError:
-            return False
-        return not any(isinstance(event, (events.Exited, events.Broke, events.Closed)) for _, event in self.backlog)
+        with contextlib.suppress(EOFError):
+            while self.is_running and self.channel.readable():
+                self._backlog += self._read()
+        return self.is_running and not self.exited
 
     def last_words(self) -> str:
         size = os.fstat(self.errors.fileno()).st_size
         return os.pread(self.errors.fileno(), 2000, max(0, size - 2000)).decode(errors="replace").strip()
 
-    def close(self) -> None:
+    def close(self, wait: bool = False) -> None:
         """The supervisor then ends whatever is left."""
+        if wait and self.is_running:
+            self.channel.finish_sending()
+            with contextlib.suppress(EOFError):
+                while self.is_running:
+                    self._read()
         self.channel.close()
         self.errors.close()
         with contextlib.suppress(ChildProcessError):
-            self.reap()
+            reap, self.reap = self.reap, lambda: None
+            reap()
 
 
 def _start_interpreter(

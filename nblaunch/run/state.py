@@ -5,8 +5,9 @@ from __future__ import annotations
 import enum
 import math
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from nblaunch import events
 from nblaunch.run.curves import Curve
@@ -37,6 +38,7 @@ class RankState:
     debugging: bool = False
     collecting: bool = False  # the others' shards
     replied: bool = False
+    verdict: str | None = None  # a fold's status, where its events don't tell
     exit_code: int | None = None
     ended_at: float = math.inf  # when its code raised, returned or died
     stack: tuple[events.Frame, ...] = ()
@@ -52,7 +54,7 @@ class RankState:
 
     @property
     def failed(self) -> bool:
-        return self.died or self.raised is not None
+        return self.verdict == "failed" or self.died or self.raised is not None
 
     @property
     def succeeded(self) -> bool:
@@ -60,6 +62,8 @@ class RankState:
 
     @property
     def status(self) -> str:
+        if self.verdict:
+            return self.verdict
         if self.debugging:
             return "debugging"
         if self.died or (self.raised and not self.raised.lost_peer):
@@ -79,9 +83,17 @@ class Display:
     version: int = 0
 
 
+class PendingPrompt(NamedTuple):
+    text: str
+    secret: bool
+    asker: RunState
+    answer: Callable[[object], None]
+
+
 class RunState:
-    def __init__(self, title: str, size: int, now: float, tail_lines: int) -> None:
-        self.title = title
+    def __init__(self, title: str, size: int, now: float, tail_lines: int, noun: str = "rank") -> None:
+        """With the noun "fold", each of `ranks` stands for a fold."""
+        self.title, self.noun = title, noun
         self.started_at = self.active_at = now
         self.running_since: float | None = None
         self.ended_at: float | None = None
@@ -94,7 +106,7 @@ class RunState:
         self.metrics: list[dict[str, Any]] = []
         self.curves: dict[str, dict[int, Curve]] = {}
         self.displays: list[Display] = []
-        self.prompts: deque[tuple[int, int, events.Prompt]] = deque()  # rank, ticket, prompt
+        self.prompts: deque[PendingPrompt] = deque()
         self._clear_due: set[int] = set()
 
     @property
@@ -117,7 +129,6 @@ class RunState:
         self.ranks = [RankState(rank.rank, rank.screen) for rank in self.ranks]
         self.stop_reason = self.broke = None
         self.notice = ""
-        self.prompts.clear()
 
     def write(self, number: int, text: str, now: float) -> None:
         if text:
@@ -171,7 +182,7 @@ class RunState:
         step = rank.next_step if event.step is None else event.step
         rank.next_step = step + 1
         rank.metrics.update(event.metrics)
-        self.metrics.append({"rank": rank.rank, "step": step, **event.metrics})
+        self.metrics.append({"rank": 0, self.noun: rank.rank, "step": step, **event.metrics})
         for name, value in event.metrics.items():
             if isinstance(value, (int, float)) and math.isfinite(step):
                 curves = self.curves.setdefault(name, {})

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from nblaunch import events, phrases
 from nblaunch.run import diagnosis
 from nblaunch.run.state import Phase, RankState, RunState, StopReason
@@ -21,31 +23,32 @@ _STACK_DELAY_S = 0.3
 
 
 class Stopping:
-    def __init__(self, state: RunState, timeout_s: float | None) -> None:
-        self._state, self._timeout_s = state, timeout_s
+    def __init__(self, state: RunState, timeout_s: float | None, keeps_ranks: bool = False) -> None:
+        self._state, self._timeout_s, self._keeps_ranks = state, timeout_s, keeps_ranks
+        self._told: set[tuple[int, type]] = set()
         self._stopped_at = self._last_progress_at = 0.0
         self._silence_seen_at = 0.0
         self._silence_reported = True
 
     def commands(self, now: float, interrupts: int) -> Commands:
         state = self._state
-        alive = [rank for rank in state.ranks if rank.phase is not Phase.GONE and not rank.killed]
+        alive = [rank for rank in state.ranks if not self._is_through(rank) and not rank.killed]
         if interrupts > 1:
             state.stop_reason = "interrupt"
             return self._kill(alive, now)
         if interrupts and state.stop_reason != "interrupt":
             is_new, state.stop_reason = state.stop_reason is None, "interrupt"
             state.notice = "Stopping. The ranks may finish saving; interrupt again to kill them."
-            return self._interrupt(alive, now) if is_new else []
+            return self._interrupt(now) if is_new else []
         if state.stop_reason:
-            return self._escalate(alive, now)
+            return self._tell_to_stop() + self._escalate(alive, now)
         if state.prompts or any(rank.debugging for rank in state.ranks):
             state.active_at = now
             return []
         if reason := self._reason_to_stop(now):
             state.stop_reason = reason
             state.notice = "" if reason == "interrupt" else diagnosis.headline(state, self._timeout_s)
-            return self._interrupt(alive, now)
+            return self._interrupt(now)
         return self._watch_silence(alive, now)
 
     def _reason_to_stop(self, now: float) -> StopReason | None:
@@ -57,10 +60,23 @@ class Stopping:
         is_late = self._timeout_s and state.running_since and now - state.running_since > self._timeout_s
         return "timeout" if is_late and any(rank.phase < Phase.REPLYING for rank in state.ranks) else None
 
-    def _interrupt(self, alive: list[RankState], now: float) -> Commands:
+    def _interrupt(self, now: float) -> Commands:
         self._stopped_at = self._last_progress_at = now
-        running = [rank for rank in alive if rank.phase < Phase.REPLYING or rank.debugging]
-        return [(rank.rank, command) for command in (events.DumpStack(), events.Interrupt()) for rank in running]
+        return self._tell_to_stop()
+
+    def _tell_to_stop(self) -> Commands:
+        """Each rank is told once. One that hasn't started is told when it has."""
+        running = [rank for rank in self._state.ranks if rank.phase is Phase.RUNNING or rank.debugging]
+        due: Commands = [
+            (rank.rank, command) for command in (events.DumpStack(), events.Interrupt()) for rank in running
+        ]
+        due += [(rank.rank, events.Release()) for rank in self._state.ranks if self._keeps_ranks and rank.replied]
+        fresh = [(rank, command) for rank, command in due if (rank, type(command)) not in self._told]
+        self._told.update((rank, type(command)) for rank, command in fresh)
+        return fresh
+
+    def _is_through(self, rank: RankState) -> bool:
+        return rank.phase is Phase.GONE or (self._keeps_ranks and rank.replied)
 
     def _escalate(self, alive: list[RankState], now: float) -> Commands:
         # Packing a result is our own code, and takes as long as it takes.
@@ -72,7 +88,9 @@ class Stopping:
             self._last_progress_at = now
         unanswered = [rank for rank in alive if rank.phase < Phase.UNWINDING]
         others = [rank for rank in unanswered if rank.rank != 0]
-        patience_s = UNANSWERED_S if others else UNANSWERED_RANK_ZERO_S
+        patience_s: float = UNANSWERED_S if others else UNANSWERED_RANK_ZERO_S
+        if self._keeps_ranks:  # a kill would cost all that they hold
+            patience_s = math.inf if self._state.stop_reason == "interrupt" else SAVING_S
         return self._kill(others or unanswered, now) if now - self._last_progress_at > patience_s else []
 
     def _kill(self, ranks: list[RankState], now: float) -> Commands:
@@ -83,7 +101,7 @@ class Stopping:
 
     def _watch_silence(self, alive: list[RankState], now: float) -> Commands:
         state = self._state
-        ended = [rank.ended_at for rank in state.ranks if rank.phase is Phase.GONE]
+        ended = [rank.ended_at for rank in state.ranks if self._is_through(rank)]
         since = max([state.active_at, *ended])
         if since > self._silence_seen_at:
             state.notice, self._silence_reported = "", True

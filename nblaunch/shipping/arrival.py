@@ -22,13 +22,17 @@ class Arrival(NamedTuple):
     namespace: dict[str, Any]
     objects: dict[int, Any]  # by the number that the notebook knows them by
     memory: Incoming
-    random_state: RandomState
+    random_state: RandomState | None
+    free_number: int
+    delivered: list[str]  # the names that the shipment bound or dropped
+    updated: list[Any]  # the earlier objects that it changed
 
 
-def unpack(parcel: Parcel, namespace: dict[str, Any], device: torch.device) -> Arrival:
+def unpack(parcel: Parcel, namespace: dict[str, Any], device: torch.device, earlier: dict[int, Any]) -> Arrival:
     """Fill `namespace`, and make this process like the notebook's."""
-    reader = Reader(parcel, namespace, device=device, shared=True)
+    reader = Reader(parcel, namespace, earlier, device=device, shared=True)
     ambience: Ambience = reader.load("ambience")
+    changes = reader.load("writes") if "writes" in reader.pickles else []
     reader.objects.clear()
     for filename, lines in ambience.sources.items():
         linecache.cache[filename] = (sum(map(len, lines)), None, lines, filename)
@@ -36,11 +40,22 @@ def unpack(parcel: Parcel, namespace: dict[str, Any], device: torch.device) -> A
         namespace["__file__"] = ambience.script
     for name in ambience.imports:
         import_module(name)
-    work, _, extras, definitions = reader.load("work")
+    work, _, other_changes, extras, definitions = reader.load("work")
     namespace.update(definitions)
     for name in ambience.deleted:
         namespace.setdefault(name, None)
+    for name in ambience.dropped:
+        namespace.pop(name, None)
     apply_settings(ambience.settings)
-    for extra in extras:
-        extra.apply()
-    return Arrival(work, namespace, reader.objects, reader.memory, ambience.random_state)
+    for each in (*changes, *other_changes, *extras):
+        each.apply()
+    return Arrival(
+        work,
+        namespace,
+        reader.objects,
+        reader.memory,
+        ambience.random_state,
+        free_number=max(reader.objects) + 1,
+        delivered=[*ambience.delivered, *ambience.dropped],
+        updated=[change.target for change in (*changes, *other_changes)],
+    )

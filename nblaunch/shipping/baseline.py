@@ -6,20 +6,19 @@ fields: what they hold is either numbered, and watched in its own right, or new.
 
 from __future__ import annotations
 
-import hashlib
 import operator
 import sys
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from types import CellType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import xxhash
 
 from nblaunch.shipping import changes
 from nblaunch.shipping.arrays import extent_of, file_mapping, gradient, is_dense, view_bytes
-from nblaunch.shipping.arrival import Arrival
 from nblaunch.shipping.changes import SEQUENCES, Change, attributes_of
 from nblaunch.shipping.definitions import cell_contents, fill_cell, is_scope
 from nblaunch.shipping.kinds import holds_only_attributes, is_stateful
@@ -54,33 +53,46 @@ def _geometry(value: Any) -> _Geometry | None:
 
 
 class Baseline:
-    def __init__(self, arrival: Arrival) -> None:
-        self.variables = dict(arrival.namespace)
+    def __init__(self, namespace: dict[str, Any], memory: Incoming | None = None) -> None:
+        """Arrays that lie in `memory` are compared with their parcel. Others are hashed."""
+        self.variables: dict[str, Any] = {}
         self.import_path = list(sys.path)
-        self.numbers = {
-            id(value): number for number, value in reversed(arrival.objects.items()) if _has_identity(value)
-        }
-        self._memory = arrival.memory
-        self._pickler = ReturningPickler(arrival.namespace, self._summarize, self.numbers)
+        self.numbers: dict[int, int] = {}
+        self._memory = memory
+        self._pickler = ReturningPickler(namespace, self._summarize, self.numbers)
         self._aspects: dict[type, tuple[_Aspect, ...]] = {}
         self._written: dict[int, bool] | None = None
         self._replaced: set[int] = set()
         self._holders: dict[int, tuple[Any, _Geometry]] = {}
-        stateful = {id(value): value for value in arrival.objects.values() if is_stateful(value)}
-        self._tuples = [value for value in arrival.objects.values() if isinstance(value, (tuple, frozenset))]
-        self._watched = [
-            (value, aspect, aspect.remember(self, value))
-            for value in stateful.values()
-            for aspect in self._aspects_of(value)
-        ]
+        self._tuples: list[Any] = []
+        self._watched: dict[int, tuple[Any, tuple[_Aspect, ...], list[Any]]] = {}
 
-    def changes(self) -> list[Change]:
+    def watch(self, objects: dict[int, Any]) -> None:
+        """The caller keeps the objects alive."""
+        for number, value in objects.items():
+            if _has_identity(value):
+                self.numbers.setdefault(id(value), number)
+        self._tuples += [value for value in objects.values() if isinstance(value, (tuple, frozenset))]
+        self.renew(value for value in objects.values() if id(value) not in self._watched and is_stateful(value))
+
+    def renew(self, values: Iterable[Any]) -> None:
+        """Take these objects as they are now for unchanged."""
+        self._written = None if self._written is None else {}
+        for value in values:
+            aspects = self._aspects_of(value)
+            self._watched[id(value)] = value, aspects, [aspect.remember(self, value) for aspect in aspects]
+
+    def changes(self, skipping: Container[int] = ()) -> list[Change]:
         """What has happened since. An object that can't be updated in place loses its number, and counts as new."""
         self._written = {}
         while True:
             replaced = len(self._replaced)
             found = [
-                change for value, aspect, before in self._watched for change in aspect.compare(self, value, before)
+                change
+                for key, (value, aspects, remembered) in self._watched.items()
+                if key not in skipping
+                for aspect, before in zip(aspects, remembered, strict=True)
+                for change in aspect.compare(self, value, before)
             ]
             for each in self._tuples if self._replaced else ():
                 if not self._replaced.isdisjoint(map(id, each)):
@@ -88,12 +100,20 @@ class Baseline:
             if len(self._replaced) == replaced:
                 return found
 
+    def rebound_names(self, namespace: dict[str, Any]) -> list[str]:
+        before = self.variables
+        return [
+            name
+            for name, value in namespace.items()
+            if not name.startswith("__") and (name not in before or not self.is_same(before[name], value))
+        ]
+
     def is_same(self, before: object, now: object) -> bool:
         return before is now and id(now) not in self._replaced
 
     def holder_of(self, extent: Extent) -> tuple[Any, int] | None:
         """A shipped array that covers this new view, and the view's offset in it."""
-        block = self._memory.block_at(extent.start)
+        block = self._block_at(extent.start)
         if block is None or block.start not in self._holders:
             return None
         holder, geometry = self._holders[block.start]
@@ -174,35 +194,36 @@ class Baseline:
 
     # Arrays and tensors
 
-    def _remember_data(self, value: Any) -> _Geometry | None:
+    def _block_at(self, start: int) -> Block | None:
+        return self._memory.block_at(start) if self._memory else None
+
+    def _remember_data(self, value: Any) -> tuple[_Geometry | None, object]:
         geometry = _geometry(value)
-        solid = geometry and (
-            value.is_contiguous() if torch.is_tensor(value) else value.flags.forc and value.flags.writeable
-        )
-        if geometry and solid and (block := self._memory.block_at(geometry.start)):
+        if geometry is None or geometry.start <= 0:  # lazy, empty, or on an XLA device
+            return geometry, None
+        solid = value.is_contiguous() if torch.is_tensor(value) else value.flags.forc and value.flags.writeable
+        if solid and (block := self._block_at(geometry.start)):
             holder = self._holders.get(block.start)
             if holder is None or holder[0].nbytes < value.nbytes:
                 self._holders[block.start] = value, geometry
-        return geometry
+        return geometry, self._summarize(extent_of(value))
 
-    def _compare_data(self, value: Any, before: _Geometry | None) -> Iterator[Change]:
-        now = _geometry(value)
-        block = self._memory.block_at(before.start) if before else None
-        if now == before:
-            writeable = isinstance(value, torch.Tensor) or value.flags.writeable
-            if block and writeable and self._was_written(block):
-                yield Change(
-                    changes.write_memory,
-                    value,
-                    (value.detach() if torch.is_tensor(value) else value.view(np.ndarray),),
-                )
+    def _compare_data(self, value: Any, remembered: tuple[_Geometry | None, object]) -> Iterator[Change]:
+        (before, summary), now = remembered, _geometry(value)
+        block = self._block_at(before.start) if before and not isinstance(summary, bytes) else None
+        if now == before and (now is None or now.start >= 0):
+            if summary is None or not (torch.is_tensor(value) or value.flags.writeable):
+                return
+            if self._was_written(block) if block else self._summarize(extent_of(value)) != summary:
+                contents = value.detach() if torch.is_tensor(value) else value.view(np.ndarray)
+                yield Change(changes.write_memory, value, (contents,))
         elif isinstance(value, np.ndarray) or now is None:
             self._replace(value)
         elif not (before and block and self._only_moved(value, before, block)):
             yield Change(changes.set_data, value, (value.detach(),))
 
     def _was_written(self, block: Block) -> bool:
-        if self._written is None:
+        if self._written is None or not self._memory:  # nothing has run yet
             return False
         if block.start not in self._written:
             self._written[block.start] = self._memory.was_written(block)
@@ -215,6 +236,7 @@ class Baseline:
             before.shape,
         ):
             return False
+        assert self._memory
         original = view_bytes(self._memory.original(block), before.start - block.start, *before[1:])
         return torch.equal(original, tensor.detach().cpu())
 
@@ -229,12 +251,8 @@ class Baseline:
     # Anything else is known only by how it pickles
 
     def _summarize(self, extent: Extent) -> object:
-        if block := self._memory.block_at(extent.start):
-            return extent.start, extent.stop, self._was_written(block)
-        digest = hashlib.sha1(usedforsecurity=False)
-        for chunk in extent.chunks():
-            digest.update(chunk)
-        return digest.digest()
+        block = self._block_at(extent.start)
+        return extent[1:3] if block and not self._was_written(block) else extent.digest()
 
     def _reduce(self, value: object) -> tuple[tuple[Any, ...], tuple[bytes, ...]] | None:
         """How the object would be built and its state, and a digest of each."""
@@ -250,7 +268,7 @@ class Baseline:
 
     def _digest(self, value: object) -> bytes:
         pickled = self._pickler.pickled(value)
-        return hashlib.sha1(pickled.body + repr(pickled.buffers).encode(), usedforsecurity=False).digest()
+        return xxhash.xxh3_128_digest(pickled.body + repr(pickled.buffers).encode())
 
     def _remember_state(self, value: object) -> tuple[bytes, ...] | None:
         reduced = self._reduce(value)

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import xxhash
 
 from nblaunch.system import libc
 
@@ -41,6 +42,12 @@ class Extent(NamedTuple):
     @property
     def on_gpu(self) -> bool:
         return self.space not in (CPU, PRIVATE)
+
+    def digest(self) -> bytes:
+        digest = xxhash.xxh3_128()
+        for chunk in self.chunks():
+            digest.update(chunk)
+        return digest.digest()
 
     def chunks(self) -> Iterator[memoryview]:
         for start in range(self.start, self.stop, _CHUNK):

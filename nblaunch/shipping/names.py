@@ -84,20 +84,20 @@ class CellReads(ast.NodeVisitor):
         # Read before the cell could have bound them.
         self.required: set[str] = set()
         self.deleted: set[str] = set()
-        self._surely: set[str] = set()
+        self.surely_bound: set[str] = set()
         self._maybe: set[str] = set()
         for statement in cell.body:
-            self._before_statement = frozenset(self._surely)
+            self._before_statement = frozenset(self.surely_bound)
             self.visit(statement)
 
     def _read(self, name: str, *, now: bool = True) -> None:
-        if name not in self._surely:
+        if name not in self.surely_bound:
             self.names.setdefault(name, self._before_statement)
             if now and name not in self._maybe:
                 self.required.add(name)
 
     def _bind(self, name: str) -> None:
-        self._surely.add(name)
+        self.surely_bound.add(name)
         self._maybe.add(name)
 
     def _in_order(self, *nodes: ast.AST | None) -> None:
@@ -105,12 +105,12 @@ class CellReads(ast.NodeVisitor):
             self.visit(node)
 
     def _one_of(self, *branches: Iterable[ast.AST | None]) -> None:
-        before, outcomes = self._surely, []
+        before, outcomes = self.surely_bound, []
         for branch in branches:
-            self._surely = set(before)
+            self.surely_bound = set(before)
             self._in_order(*branch)
-            outcomes.append(self._surely)
-        self._surely = set.intersection(*outcomes)
+            outcomes.append(self.surely_bound)
+        self.surely_bound = set.intersection(*outcomes)
 
     def visit_Name(self, node: ast.Name) -> None:
         if isinstance(node.ctx, ast.Load):

@@ -19,6 +19,7 @@ from nblaunch.errors import ShippingError
 from nblaunch.events import Parcel
 from nblaunch.modules import edited_modules, is_library
 from nblaunch.shipping import history, patches, rules
+from nblaunch.shipping.changes import Change, write_memory
 from nblaunch.shipping.graph import Path, find_paths
 from nblaunch.shipping.kinds import is_stateful
 from nblaunch.shipping.memory import Outgoing
@@ -54,9 +55,25 @@ class Ambience(NamedTuple):
     sources: dict[str, list[str]]
     imports: list[str]
     settings: dict[int, Any]
-    random_state: RandomState
+    random_state: RandomState | None
     script: str | None
     deleted: list[str]
+    delivered: list[str]
+    dropped: list[str]
+
+
+@dataclass
+class Earlier:
+    """What kept ranks already have, and what the notebook has changed of it."""
+
+    first_number: int = 0
+    numbers: dict[int, int] = field(default_factory=dict)
+    names: set[str] = field(default_factory=set)
+    extras: dict[str, Any] = field(default_factory=dict)
+    settings: dict[int, Any] = field(default_factory=dict)
+    random_state: bytes = b""
+    changes: list[Change] = field(default_factory=list)
+    dropped: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -67,12 +84,17 @@ class Shipment:
     roots: dict[str, Any]
     largest: str
     notes: list[str]
+    variables: dict[str, Any]
+    names_read: set[str]
+    extras: dict[str, Any]
+    modules: set[str]
+    _first_number: int
     _memo: dict[int, tuple[int, Any]]
 
     @cached_property
     def objects(self) -> dict[int, Any]:
         """Everything that was sent, by the number that the ranks know it by."""
-        return dict(self._memo.values())
+        return {self._first_number + index: value for index, value in self._memo.values()}
 
 
 class _Step(NamedTuple):
@@ -85,8 +107,10 @@ class _Step(NamedTuple):
 
 
 class _Packer(Pickler):
-    def __init__(self, work: Work, namespace: dict[str, Any], needs: Needs, several_ranks: bool) -> None:
-        self.memory = Outgoing()
+    def __init__(
+        self, work: Work, namespace: dict[str, Any], needs: Needs, several_ranks: bool, earlier: Earlier
+    ) -> None:
+        self.memory, self.earlier = Outgoing(), earlier
         tables = (rules.TO_RANKS, rules.TO_SEVERAL_RANKS if several_ranks else {})
         super().__init__(namespace, self.memory.refer, *tables)
         self.work, self.needs = work, needs
@@ -95,7 +119,7 @@ class _Packer(Pickler):
         targets = [each for each in self.history if isinstance(each, history.Target)]
         self.patches = list(patches.assigned_by_notebook(targets, namespace, self.by_name))
         self.patch_ids = {id(patch.value) for patch in self.patches}
-        self.left_behind: set[str] = set()
+        self.left_behind = set(earlier.names)
         self.notes = [
             f"{name} has changed since the notebook imported it. The ranks import it as it is now."
             for name in edited_modules()
@@ -105,6 +129,8 @@ class _Packer(Pickler):
         while True:
             self.memory.extents.clear()
             self.variables: dict[str, Any] = {}
+            self.names_read: set[str] = set()
+            self.extras: dict[str, Any] = {}
             self.files: set[str] = set()
             self.modules: set[str] = set()
             self.definitions: dict[str, Any] = {}
@@ -125,8 +151,9 @@ class _Packer(Pickler):
                 self._note_names(code)
         names = sorted(self.needs.names, key=lambda name: len(self.needs.names[name]))
         variables = [self._variable(name) for name in names if self._is_available(name)]
+        changes = [change for change in self.earlier.changes if change.action is not write_memory]
         # The definitions come last because pickling the rest is what finds them.
-        return self.work, variables, _Step(lambda: (list, (list(self._extras()),))), self.definitions
+        return self.work, variables, changes, _Step(lambda: (list, (list(self._extras()),))), self.definitions
 
     def _variable(self, name: str) -> _Step:
         def reduce() -> Any:
@@ -145,7 +172,11 @@ class _Packer(Pickler):
             *((f"The set-up of logger `{setup.name}`", setup, True) for setup in read_logger_setups()),
         ]
         for extra in extras:
-            if extra[0] not in self.left_behind:
+            label = extra[0]
+            self.extras[label] = extra[1].value if isinstance(extra[1], patches.Patch) else extra[1]
+            before = self.earlier.extras.get(label, self)
+            is_sent = before is self.extras[label] or (isinstance(before, LoggerSetup) and before == extra[1])
+            if label not in self.left_behind and not is_sent:
                 yield self._extra(extra)
 
     def _extra(self, extra: tuple[str, object, bool]) -> _Step:
@@ -211,6 +242,7 @@ class _Packer(Pickler):
     def _note_names(self, code: CodeType) -> None:
         names = code_names(code)
         self.modules |= names.imports
+        self.names_read.update(names.reads)
         self.looks_up_data |= names.looks_up_data
 
     def globals_to_carry(self, code: CodeType) -> dict[str, Any]:
@@ -228,8 +260,26 @@ class _Packer(Pickler):
         sources = {name: cached[name][2] for name in self.files if cached.get(name, ())[1:2] == (None,)}
         packages = {str(name).partition(".")[0] for name in self.modules}
         imports = [name for name in history.imported_modules(self.history) if name.partition(".")[0] in packages]
-        deleted = [name for name in self.needs.deleted if name in self.namespace]
-        return Ambience(sources, imports, read_settings(), read_random_state(), self.namespace.get("__file__"), deleted)
+        deleted = [name for name in self.needs.deleted if self._is_available(name)]
+        settings = {key: value for key, value in read_settings().items() if self.earlier.settings.get(key) != value}
+        self.earlier.settings.update(settings)
+        random_state, before = read_random_state(), self.earlier.random_state
+        self.earlier.random_state = random_state.digest()
+        return Ambience(
+            sources,
+            imports,
+            settings,
+            None if before == self.earlier.random_state else random_state,
+            self.namespace.get("__file__"),
+            deleted,
+            delivered=[*self.variables, *self.definitions, *deleted],
+            dropped=self.earlier.dropped,
+        )
+
+
+class _FollowUpPacker(_Packer):
+    def persistent_id(self, value: object) -> int | None:
+        return self.earlier.numbers.get(id(value))
 
 
 def _imported_objects(
@@ -257,8 +307,11 @@ def _shipping_error(culprit: object, path: Path | None, variable: str | None, er
     return ShippingError("\n".join(lines))
 
 
-def ship(work: Work, namespace: dict[str, Any], needs: Needs, rank_count: int) -> Shipment:
-    packer = _Packer(work, namespace, needs, rank_count > 1)
+def ship(
+    work: Work, namespace: dict[str, Any], needs: Needs, rank_count: int, earlier: Earlier | None = None
+) -> Shipment:
+    packer = (_FollowUpPacker if earlier else _Packer)(work, namespace, needs, rank_count > 1, earlier or Earlier())
+    first_number = packer.earlier.first_number
 
     def largest() -> str:
         return largest_variables({**packer.variables, **(work.arguments() if isinstance(work, Call) else {})})
@@ -274,11 +327,26 @@ def ship(work: Work, namespace: dict[str, Any], needs: Needs, rank_count: int) -
         return anonymous_file()
 
     try:
-        pickles = {"work": packer.pack()}
+        pickles = {"work": packer.pack()._replace(first_number=first_number)}
         memo = packer.memo.copy()
+        if writes := [change for change in packer.earlier.changes if change.action is write_memory]:
+            pickles["writes"] = packer.pickled(writes)
         pickles["ambience"] = Pickled(cloudpickle.dumps(packer.ambience()), [])
         parcel = write_parcel(pickles, packer.memory, open_file)
         sizes = largest() if parcel.size > _LARGE_BYTES else ""
-        return Shipment(parcel, namespace, work, packer.roots(), sizes, packer.notes, memo)
+        return Shipment(
+            parcel,
+            namespace,
+            work,
+            packer.roots(),
+            sizes,
+            packer.notes,
+            packer.variables,
+            packer.names_read,
+            packer.extras,
+            packer.modules,
+            first_number,
+            memo,
+        )
     finally:
         packer.forget()

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import pickle
 import random
 import sys
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import xxhash
 
 
 class RandomState(NamedTuple):
@@ -15,6 +17,9 @@ class RandomState(NamedTuple):
     numpy: Any
     torch: bytes
     cuda: bytes | None  # None until the generator has been used since it was seeded
+
+    def digest(self) -> bytes:
+        return xxhash.xxh3_128_digest(pickle.dumps(tuple(self)))
 
 
 class _Parked(NamedTuple):

@@ -16,9 +16,11 @@ class Call(NamedTuple):
     kwargs: dict[str, Any]
     takes_index: bool
     argument_names: tuple[str, ...]  # the notebook's name for each of args and kwargs, for messages
+    folds: tuple[Any, ...] | None = None  # one of these is the first argument
 
-    def run(self, namespace: dict[str, Any], rank: int) -> Any:
-        value = self.function(*([rank] if self.takes_index else []), *self.args, **self.kwargs)
+    def run(self, namespace: dict[str, Any], rank: int, fold: int) -> Any:
+        first = [rank] if self.takes_index else [] if self.folds is None else [self.folds[fold]]
+        value = self.function(*first, *self.args, **self.kwargs)
         return _await(value) if inspect.iscoroutine(value) else value
 
     def arguments(self) -> dict[str, Any]:
@@ -32,8 +34,10 @@ class Cell(NamedTuple):
     device_as_text: bool
     out: tuple[str, ...] | None
     gather: tuple[str, ...]
+    folds: range | None = None
+    skipped: frozenset[str] = frozenset()  # names that aren't to come back
 
-    def run(self, namespace: dict[str, Any], rank: int) -> Any:
+    def run(self, namespace: dict[str, Any], rank: int, fold: int) -> Any:
         _evaluate(self.statements, namespace)
         return _evaluate(self.last_expression, namespace) if self.last_expression else None
 

@@ -5,13 +5,13 @@ through another method, from a second backward(), or for layers unfrozen later, 
 XLA. Whatever it missed is averaged at the end.
 """
 
-import hashlib
 import weakref
 from collections import defaultdict
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import xxhash
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
@@ -124,7 +124,7 @@ def _average(parameters: list[nn.Parameter]) -> None:
 
 def _report_batch(*inputs: object) -> None:
     tensors = [each for each in tree_leaves(inputs) if type(each) is torch.Tensor and each.layout is torch.strided]
-    digest = hashlib.sha1(usedforsecurity=False)
+    digest = xxhash.xxh3_128()
     for tensor in tensors:
         digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     if tensors and (me := context.current()):

@@ -102,8 +102,13 @@ def _refill(mapping: Any, items: dict[Any, Any]) -> None:
 
 
 @contextlib.contextmanager
-def plain_and_whole(objects: Iterable[object], originals: dict[Slot, nn.Parameter], needed: bool) -> Iterator[None]:
+def plain_and_whole(
+    objects: Iterable[object], originals: dict[Slot, nn.Parameter], needed: bool, wanted: bool
+) -> Iterator[None]:
     """Every rank enters. Those that have something to send back get the others' shards."""
+    if not wanted:
+        yield
+        return
     could_be_split = (
         prepared_models or {"torch_xla", "torch.distributed.fsdp", "torch.distributed.optim"} & sys.modules.keys()
     )

@@ -49,7 +49,7 @@ class _Axis(NamedTuple):
         return [index * step for index in range(math.ceil(self.low / step), math.floor(self.high / step + 1e-9) + 1)]
 
 
-def draw(curves: Mapping[str, Mapping[int, Curve]]) -> str:
+def draw(curves: Mapping[str, Mapping[int, Curve]], noun: str = "rank") -> str:
     charts = list(islice(curves.items(), MOST_CHARTS))
     all_ranks = sorted({rank for _, by_rank in charts for rank in by_rank})
     ranks = all_ranks[:_MOST_CURVES]
@@ -62,7 +62,7 @@ def draw(curves: Mapping[str, Mapping[int, Curve]]) -> str:
         row, column = divmod(index, _COLUMNS)
         parts.append(f'<g transform="translate({column * _WIDTH} {row * _HEIGHT})">{"".join(_chart(name, points))}</g>')
     height = math.ceil(len(charts) / _COLUMNS) * _HEIGHT
-    legend = list(_legend(ranks, all_ranks, len(curves) - len(charts), height + 10))
+    legend = list(_legend(ranks, all_ranks, len(curves) - len(charts), height + 10, noun))
     width = max(min(len(charts), _COLUMNS) * _WIDTH, _LEFT + 70 * (len(ranks) + 2 * (len(legend) > len(ranks))))
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height + _LEGEND}" '
@@ -133,13 +133,13 @@ def _curve(points: list[Point], style: int, x: _Axis, y: _Axis) -> Iterator[str]
             yield f'<polyline points="{path}" {_stroke(style)} stroke-linejoin="round"/>'
 
 
-def _legend(ranks: list[int], all_ranks: list[int], charts_left_out: int, y: int) -> Iterator[str]:
+def _legend(ranks: list[int], all_ranks: list[int], charts_left_out: int, y: int, noun: str) -> Iterator[str]:
     for style, rank in enumerate(ranks):
         x = _LEFT + 70 * style
-        yield f'<path d="M{x} {y - 4}h18" {_stroke(style)}/>{_text(x + 22, y, f"rank {rank}")}'
+        yield f'<path d="M{x} {y - 4}h18" {_stroke(style)}/>{_text(x + 22, y, f"{noun} {rank}")}'
     left_out = [
-        phrases.count(count, noun)
-        for count, noun in ((len(all_ranks) - len(ranks), "rank"), (charts_left_out, "metric"))
+        phrases.count(count, what)
+        for count, what in ((len(all_ranks) - len(ranks), noun), (charts_left_out, "metric"))
         if count
     ]
     if left_out:

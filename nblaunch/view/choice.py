@@ -11,19 +11,19 @@ import psutil
 
 from nblaunch.modules import running_shell
 from nblaunch.planning.options import Options
-from nblaunch.view.notebook import NotebookView
+from nblaunch.view.notebook import BackgroundView, NotebookView
 from nblaunch.view.text import TextView
 
 _BATCH_RUNNER = re.compile(r"papermill|(jupyter-)?nbconvert|jupyter-execute|jupyter-run")
 
 
-def choose_view(options: Options) -> NotebookView | TextView:
+def choose_view(options: Options, background: bool) -> NotebookView | TextView:
     shell = running_shell()
     if not hasattr(shell, "kernel"):
         return TextView(options.log_line_prefix_template)
     if os.environ.get("KAGGLE_KERNEL_RUN_TYPE") == "Batch" or _started_by_batch_runner():
         return TextView(options.log_line_prefix_template, shell)
-    return NotebookView(shell)
+    return BackgroundView(shell) if background else NotebookView(shell)
 
 
 @functools.cache

@@ -5,6 +5,7 @@ from __future__ import annotations
 import html
 import statistics
 import time
+from collections import Counter
 from typing import Any
 
 from nblaunch import phrases
@@ -13,6 +14,7 @@ from nblaunch.run.tracebacks import without_colour
 from nblaunch.view.bars import Progress, progress_of
 
 _MOST_FULL_ROWS = 12
+MOST_TILES = 128
 _MOST_METRICS = 4
 _SIGNS = {
     "starting": "○",
@@ -21,6 +23,8 @@ _SIGNS = {
     "stopping": "◌",
     "debugging": "⚑",
     "done": "✓",
+    "reused": "✓",
+    "queued": "·",
     "failed": "✗",
     "timed out": "✗",
 }
@@ -67,10 +71,10 @@ def _meter(bar: Progress | None) -> str:
     return f'<span class="nbl-bar"><i style="width:{bar.share:.0%}"></i></span>' if bar else ""
 
 
-def _row(rank: RankState, status: str, bar: Progress | None) -> str:
+def _row(noun: str, rank: RankState, status: str, bar: Progress | None) -> str:
     progress = html.escape(f"{bar.name[:24]} {bar.text[:80]}") if bar else ""
     cells = (
-        f"rank {rank.rank}",
+        f"{noun} {rank.rank}",
         _badge(status),
         _meter(bar),
         progress,
@@ -89,17 +93,27 @@ def _tile(rank: RankState, status: str, bar: Progress | None) -> str:
 
 
 def draw(state: RunState) -> str:
-    bars = [progress_of(rank.screen) for rank in state.ranks]
-    behind = lagging(state, bars)
+    bars = [progress_of(rank.screen) if rank.status != "queued" else None for rank in state.ranks]
+    behind = lagging(state, bars) if state.noun == "rank" else set()  # folds start at different times
     ranks = [
         (rank, "lagging" if rank.rank in behind else rank.status, bar)
         for rank, bar in zip(state.ranks, bars, strict=True)
     ]
     tiles = ""
-    if len(ranks) > _MOST_FULL_ROWS:  # a tile each, and full rows for rank 0 and for those that need a look
-        tiles = f'<div class="nbl-tiles">{"".join(_tile(*each) for each in ranks)}</div>'
-        notable = sorted((each for each in ranks[1:] if each[1] in ("failed", "lagging")), key=lambda each: each[1])
-        ranks = [ranks[0], *notable[:5]]
+    if len(ranks) > _MOST_FULL_ROWS:  # a tile each, and full rows for those that need a look
+        counts = Counter(status for _, status, _ in ranks)
+        totals = " ".join(f"{_badge(status)} {count:,} &nbsp;" for status, count in counts.items())
+        tiles = (
+            f'<div class="nbl-tiles">{"".join(_tile(*each) for each in ranks)}</div>'
+            if len(ranks) <= MOST_TILES
+            else totals
+        )
+        leading = ranks[:1] if state.noun == "rank" else [each for each in ranks if each[1] == "running"][:8]
+        notable = sorted(
+            (each for each in ranks if each[1] in ("failed", "lagging") and each not in leading),
+            key=lambda each: each[1],
+        )
+        ranks = [*leading, *notable[:5]]
     messages = "".join(
         f'<div class="nbl-notice">{html.escape(without_colour(text))}</div>'
         for text in (state.notice, *state.notes)
@@ -108,5 +122,5 @@ def draw(state: RunState) -> str:
     elapsed = status_line(state).removeprefix(state.status)
     return (
         f'<div class="nbl-header"><b>{_badge(state.status)}</b>{elapsed}<span>{html.escape(state.title)}</span></div>'
-        f'{tiles}<table class="nbl-ranks">{"".join(_row(*each) for each in ranks)}</table>{messages}'
+        f'{tiles}<table class="nbl-ranks">{"".join(_row(state.noun, *each) for each in ranks)}</table>{messages}'
     )

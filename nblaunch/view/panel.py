@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import secrets
 import time
+from collections.abc import Callable
 from importlib.resources import files
 from typing import Any
 
@@ -24,7 +25,7 @@ _CHART_INTERVAL_S = 1.0
 
 
 class Panel:
-    def __init__(self, state: RunState, budget: Budget) -> None:
+    def __init__(self, state: RunState, budget: Budget, stop: Callable[..., None] | None = None) -> None:
         self._budget = budget
         self._name = f"nbl-{secrets.token_hex(4)}"
         self._log, self._has_output = LiveLog(), False
@@ -40,7 +41,15 @@ class Panel:
         )
         self._chunks = [self._html(text) for text in self._log.chunks]
         self._column = self._box(self._chunks)
-        parts = self._html(self._css(len(state.ranks))), self._overview, self._chart, self._tabs
+        css = self._css(min(len(state.ranks), overview.MOST_TILES))
+        parts = [self._html(css), self._overview, self._chart, self._tabs]
+        if stop:
+            style = self._own(ipywidgets.ButtonStyle())
+            button = self._own(
+                ipywidgets.Button(description="Stop", layout=self._layout, style=style, _dom_classes=["nbl-stop"])
+            )
+            button.on_click(stop)
+            parts.append(button)
         self._root = self._box([*parts, self._box([self._column], "nbl-scroll")], "nbl", self._name)
 
     def bundle(self, title: str) -> dict[str, Any]:
@@ -56,7 +65,7 @@ class Panel:
             self._set(self._tabs, self._tabs_html(state))
         if len(state.metrics) > self._charted and state.curves and now - self._chart_at >= _CHART_INTERVAL_S:
             self._chart_at, self._charted = now, len(state.metrics)
-            self._set(self._chart, chart.draw(state.curves))
+            self._set(self._chart, chart.draw(state.curves, state.noun))
         self._log.update(state, now)
         for widget, text in zip(self._chunks, self._log.chunks, strict=False):
             self._set(widget, text)
@@ -94,12 +103,12 @@ class Panel:
     def _tabs_html(self, state: RunState) -> str:
         """It changes only at the first output and at a failure, since redrawing it undoes the reader's choice."""
         self._has_output |= any(self._log.chunks)
-        if len(state.ranks) == 1 or not self._has_output:
+        if not 1 < len(state.ranks) <= overview.MOST_TILES or not self._has_output:
             return ""
         failed = diagnosis.culprit(state)
-        word = "rank " if len(state.ranks) <= 8 else ""
+        word = f"{state.noun} " if len(state.ranks) <= 8 else ""
         choices = {
-            "all": "All ranks",
+            "all": f"All {state.noun}s",
             **{str(rank.rank): f"{'✗ ' * (rank is failed)}{word}{rank.rank}" for rank in state.ranks},
         }
         chosen = str(failed.rank) if failed else "all"

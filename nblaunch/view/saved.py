@@ -8,7 +8,6 @@ from collections.abc import Iterable
 from typing import Any
 
 from nblaunch import phrases
-from nblaunch.run.screen import HEAD_LINES
 from nblaunch.run.state import RunState
 from nblaunch.view import chart, overview
 from nblaunch.view.merge import Entry, merge
@@ -25,7 +24,7 @@ def summary(state: RunState) -> dict[str, str]:
 
 
 def curves(state: RunState) -> dict[str, Any]:
-    image = chart.draw(state.curves)
+    image = chart.draw(state.curves, state.noun)
     latest = "\n".join(
         f"{label([rank.rank], state)}{overview.metrics_text(rank.metrics)}" for rank in state.ranks[:8] if rank.metrics
     )
@@ -39,13 +38,13 @@ def curves(state: RunState) -> dict[str, Any]:
 
 
 def label(ranks: Iterable[int], state: RunState) -> str:
-    return f"[{phrases.ranks(ranks)}] " if len(state.ranks) > 1 else ""
+    return f"[{phrases.ranks(ranks, state.noun)}] " if len(state.ranks) > 1 else ""
 
 
 def log_entries(state: RunState) -> list[Entry]:
     """The merged log, with each rank's head and tail cut until all of it is of a readable size."""
     talking = [rank for rank in state.ranks if rank.screen.count]
-    most = min(3 * HEAD_LINES, _MOST_LINES // max(1, len(talking)))
+    most = max(3, min(1500, _MOST_LINES // max(1, len(talking))))
     while True:
         entries = merge({rank.rank: rank.screen.head_and_tail(most) for rank in talking})
         if sum(len(entry.text) + 12 for entry in entries) <= _MOST_CHARACTERS:

@@ -23,7 +23,7 @@ class TextView:
         """A notebook's shell gets figures too, and only as many lines as its file can bear."""
         self.tail_lines = _NOTEBOOK_BURST_LINES if notebook_shell else 500_000
         self._shell = notebook_shell
-        self._prefix = string.Template(prefix_template or "[rank ${rank}] ")
+        self._prefix = string.Template(prefix_template or "[${noun} ${rank}] ")
         self._seen: dict[int, tuple[Screen, int]] = {}
         self._open_lines: dict[int, list[Line]] = {}
         self._said: set[str] = set()
@@ -31,9 +31,17 @@ class TextView:
         self._bars_due_at = 0.0
         self._lines_due_at = 0.0
 
+    def begin(self, state: RunState, stop: object) -> None:
+        self._say(state.title)
+
+    def tell(self, notes: list[str]) -> None:
+        for note in notes:
+            self._say(note)
+
     def draw(self, state: RunState, urgent: bool = False) -> None:
         now = time.monotonic()
         self._say(state.title)
+        self._noun = state.noun
         if urgent or now >= self._lines_due_at:
             count = self._print_lines(state, now, urgent)
             if self._shell:
@@ -76,7 +84,8 @@ class TextView:
 
     def _write(self, lines: list[tuple[int, str]]) -> None:
         prefixes = {
-            rank: self._prefix.safe_substitute(role_name="default", rank=rank, local_rank=rank) for rank in dict(lines)
+            rank: self._prefix.safe_substitute(role_name="default", noun=self._noun, rank=rank, local_rank=rank)
+            for rank in dict(lines)
         }
         if lines:
             print("".join(f"{prefixes[rank]}{text}\n" for rank, text in lines), end="", flush=True)

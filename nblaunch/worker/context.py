@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import numbers
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -14,6 +14,7 @@ from nblaunch import events
 if TYPE_CHECKING:
     import torch
 
+    from nblaunch.worker.group import DefaultGroup
     from nblaunch.worker.link import Link
 
 
@@ -26,7 +27,8 @@ class Context:
     output: TextIO
     device: torch.device
     is_thread: bool  # one of several ranks in its process
-    release_peers: Callable[[], None] = lambda: None
+    local_rank: int
+    default_group: DefaultGroup | None = None
     spill_folder: str = ""
 
 
@@ -61,7 +63,7 @@ def rank() -> int:
 
 def local_rank() -> int:
     """This rank's number on its machine."""
-    return rank()
+    return context.local_rank if (context := current()) else 0
 
 
 def world_size() -> int:

@@ -51,6 +51,13 @@ class DefaultGroup:
             store.set("ready", "")
         store.wait(["ready"])
 
+    def remake(self) -> None:
+        backend = str(dist.get_backend()) if dist.is_initialized() else self._group.backend
+        if dist.is_initialized():
+            # Destroying NCCL's would wait for collectives that will never complete.
+            dist.distributed_c10d._abort_process_group() if backend == "nccl" else dist.destroy_process_group()
+        self._make(backend)
+
     def release_peers(self) -> None:
         """Break our connections, as exiting would, so that ranks waiting for this one in a collective return."""
         for descriptor, _ in self._connections & _sockets():

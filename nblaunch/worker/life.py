@@ -15,9 +15,10 @@ from typing import NamedTuple
 import torch
 
 from nblaunch.channel import Channel
-from nblaunch.events import Group, Task
+from nblaunch.events import Group, Release, Task
 from nblaunch.worker import context, process
 from nblaunch.worker.group import DefaultGroup
+from nblaunch.worker.holdings import Holdings
 from nblaunch.worker.link import Link
 from nblaunch.worker.prompts import route_prompts_to_notebook
 from nblaunch.worker.rehearsal import rehearse
@@ -48,8 +49,12 @@ class _Process:
 def live(rank: int, group: Group, door: socket.socket, device: torch.device, ranks_in_process: int = 1) -> None:
     me = _check_in(rank, group, door, device, threaded=ranks_in_process > 1)
     try:
-        task = _get_ready(me, group, ranks_in_process)
-        run_task(task, me, interactive=group.interactive)
+        _get_ready(me, group, ranks_in_process)
+        holdings, task = Holdings(me), _next_task(me)
+        _take_device(me, group)
+        run_task(task, me, holdings, interactive=group.interactive)
+        while task.stay and not task.stay.last:
+            run_task(task := _next_task(me), me, holdings, interactive=group.interactive)
     except EOFError:  # the notebook had no task for us
         pass
     except BaseException as error:
@@ -72,7 +77,9 @@ def _check_in(rank: int, group: Group, door: socket.socket, device: torch.device
             _set_up_interpreter(group)
             sys.modules["__main__"] = main
     near, far = Channel.pair()
-    me = context.Context(rank, group.size, Link(near), vars(main), process.unbuffered_text(write_end), device, threaded)
+    me = context.Context(
+        rank, group.size, Link(near), vars(main), process.unbuffered_text(write_end), device, threaded, rank
+    )
     context.enter(me)
     entrance, thread = Channel(os.dup(door.fileno())), threading.get_ident() if threaded else None
     with io.FileIO(read_end) as output:
@@ -90,28 +97,35 @@ def _set_up_interpreter(group: Group) -> None:
         start_shell()
 
 
-def _get_ready(me: context.Context, group: Group, ranks_in_process: int) -> Task:
-    """Wait for the task. All that needs no device is done first, in case the ranks were started ahead of it."""
+def _get_ready(me: context.Context, group: Group, ranks_in_process: int) -> None:
+    """All that needs no device, since the ranks may have been started ahead of their task."""
     limit_threads(group.threads)
     if ranks_in_process == 1:  # threads share the environment and the default group, so they get neither
         os.environ.update(_torchrun_variables(me.rank, group))
         _refresh_libraries(me.rank)
-    default_group = DefaultGroup(me.rank, group, me.device) if ranks_in_process == 1 else None
-    if default_group:
-        me.release_peers = default_group.release_peers
-    if default_group and group.backend == "gloo":
-        default_group.start()
+        me.default_group = DefaultGroup(me.rank, group, me.device)
+        if group.backend == "gloo":
+            me.default_group.start()
     if group.ahead:
         rehearse()
-    task: Task = me.link.receive()
-    os.chdir(group.folder)  # it may have been made anew meanwhile, and so may a module
+
+
+def _next_task(me: context.Context) -> Task:
+    while not isinstance(message := me.link.receive(), Task):
+        if isinstance(message, Release) and me.default_group:
+            me.default_group.release_peers()
+    me.link.start_task()
     with _Process.lock:
-        invalidate_caches()
+        invalidate_caches()  # a module may have been written meanwhile
+    return message
+
+
+def _take_device(me: context.Context, group: Group) -> None:
+    os.chdir(group.folder)  # it may have been made anew since the rank started
     if me.device.type == "cuda":
         torch.cuda.set_device(me.device)
-    if default_group and group.backend != "gloo":
-        default_group.start()
-    return task
+    if me.default_group and group.backend != "gloo":
+        me.default_group.start()
 
 
 def _torchrun_variables(rank: int, group: Group) -> dict[str, str]:

@@ -17,7 +17,6 @@ from nblaunch.modules import is_library_path
 from nblaunch.worker.traces import is_lost_peer
 
 _links: list[Link] = []
-_interrupted = False
 
 
 class Link:
@@ -28,7 +27,7 @@ class Link:
         self._asking = threading.Lock()
         self._in_user_code = False
         self._mid_message = False
-        self._interrupt_due = _interrupted
+        self._interrupt_due = self._was_interrupted = False
         _links.append(self)
 
     def tell(self, event: object) -> None:
@@ -57,11 +56,15 @@ class Link:
         with self._asking:
             ticket = next(self._tickets)
             self.tell(events.Question(ticket, about))
-            while (answer := self.receive()).ticket != ticket:  # for a question given up on
+            while getattr(answer := self.receive(), "ticket", None) != ticket:  # as for a question given up on
                 pass
         if isinstance(answer.value, Exception):
             raise answer.value
         return answer.value
+
+    def start_task(self) -> None:
+        """An interrupt that came too late for the task before isn't meant for this one."""
+        self._interrupt_due = self._was_interrupted = False
 
     def close(self) -> None:
         self._channel.close()
@@ -89,7 +92,9 @@ class Link:
         self._raise_if_due()
 
     def interrupt(self) -> None:
-        self._interrupt_due = True
+        if self._was_interrupted:  # replicas that share a process group each get every replica's signal
+            return
+        self._interrupt_due = self._was_interrupted = True
         if threading.current_thread() is self._thread:
             self._raise_if_due()
         elif self._in_user_code and not self._mid_message:
@@ -115,11 +120,7 @@ def _is_cleaning_up_after_lost_peer() -> bool:
 
 def listen_for_interrupts() -> None:
     def on_interrupt(*_: object) -> None:
-        global _interrupted
-        # Replicas that share a process group each get every replica's signal.
-        if not _interrupted:
-            _interrupted = True
-            for link in _links:
-                link.interrupt()
+        for link in _links:
+            link.interrupt()
 
     signal.signal(signal.SIGINT, on_interrupt)

@@ -17,7 +17,9 @@ def rehearse() -> None:
     namespace: dict[str, Any] = {}
     parcel = ship(Call(torch.neg, (torch.ones(1),), {}, False, ("x",)), namespace, Needs(), 1).parcel
     with parcel.file:
-        arrival = unpack(parcel, namespace, torch.device("cpu"))
-    reply = Reply(arrival, Baseline(arrival))
-    reply.add_outcome(arrival.work.run(namespace, 0))
+        arrival = unpack(parcel, namespace, torch.device("cpu"), {})
+    baseline, reply = Baseline(namespace, arrival.memory), Reply(namespace, arrival.objects, arrival.free_number)
+    baseline.watch(arrival.objects)
+    reply.add_returned(arrival.work.run(namespace, 0, 0))
+    baseline.changes()
     reply.parcel("").file.close()

@@ -1,79 +1,64 @@
-"""Run one task in a rank, and reply however it ends."""
+"""Run a task in a rank, and reply however it ends."""
 
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from nblaunch import events
-from nblaunch.shipping.arrival import Arrival, unpack
-from nblaunch.shipping.baseline import Baseline
 from nblaunch.shipping.randomness import start_from
-from nblaunch.shipping.reply import Reply
-from nblaunch.shipping.work import Cell
-from nblaunch.training.parameters import Slot
-from nblaunch.training.whole import plain_and_whole, slots_of
 from nblaunch.worker.context import Context
+from nblaunch.worker.holdings import Holdings
 from nblaunch.worker.prompts import post_mortem
+from nblaunch.worker.recovery import recover
 from nblaunch.worker.traces import is_lost_peer, trace_of
 from nblaunch.worker.usage import UsageReporter
 
 
 @dataclass
 class _Outcome:
-    arrival: Arrival | None = None
-    baseline: Baseline | None = None
-    parameters: dict[Slot, torch.nn.Parameter] = field(default_factory=dict)
+    arrived: bool = False
     value: Any = None
     error: BaseException | None = None
 
 
-def run_task(task: events.Task, context: Context, *, interactive: bool) -> None:
+def run_task(task: events.Task, context: Context, holdings: Holdings, *, interactive: bool) -> None:
     link, usage = context.link, UsageReporter(context)
     context.spill_folder = task.spill_folder
     link.tell(events.Started())
-    outcome = _run(task, context)
+    outcome = _run(task, context, holdings)
     if outcome.error and not isinstance(outcome.error, KeyboardInterrupt):
         report_error(outcome.error, context, debug=task.debug)
     if interactive:
         sys.modules["nblaunch.worker.shell"].end_cell()
     usage.stop()
     link.tell(events.CodeEnded(interrupted=isinstance(outcome.error, KeyboardInterrupt)))
-    if outcome.error:
-        context.release_peers()
-    if outcome.arrival:
-        link.tell(events.Replied(_reply(outcome.arrival, outcome, context)))
+    if outcome.error and context.default_group:
+        context.default_group.release_peers()
+    reply = holdings.reply(task, outcome.value, outcome.error) if outcome.arrived else None
+    with reply.file if reply else contextlib.nullcontext():
+        link.tell(events.Replied(reply))
 
 
-def _reply(arrival: Arrival, outcome: _Outcome, context: Context) -> events.Parcel:
-    work, reply = arrival.work, Reply(arrival, outcome.baseline)
-    needed = context.rank == 0 or (bool(work.gather) if isinstance(work, Cell) else outcome.value is not None)
-    values = [*arrival.objects.values(), *(value for _, value in sorted(arrival.namespace.items())), outcome.value]
-    with plain_and_whole(values, outcome.parameters, needed):
-        reply.add_outcome(outcome.value)
-        if outcome.error:
-            reply.add_error(outcome.error)
-        return reply.parcel(context.spill_folder)
-
-
-def _run(task: events.Task, context: Context) -> _Outcome:
+def _run(task: events.Task, context: Context, holdings: Holdings) -> _Outcome:
     outcome = _Outcome()
     try:
+        # Kept ranks must all take what is sent, or they would no longer agree on what they have.
+        with contextlib.nullcontext() if task.stay else context.link.interruptible():
+            if task.stay:
+                _catch_up(task.stay, context)
+            arrival = holdings.take(task)
+            if arrival.random_state:
+                start_from(arrival.random_state, context.device)
+            outcome.arrived = True
         with context.link.interruptible():
-            with task.shipment.file:
-                arrival = unpack(task.shipment, context.namespace, context.device)
-            if isinstance(arrival.work, Cell):
-                _define_context_names(arrival.work, context)
-            outcome.baseline = Baseline(arrival) if context.rank == 0 else None
-            outcome.parameters = slots_of(arrival.objects.values())
-            start_from(arrival.random_state, context.device)
-            outcome.arrival = arrival
-            outcome.value = arrival.work.run(context.namespace, context.rank)
-            if context.device.type == "cuda":
+            outcome.value = arrival.work.run(context.namespace, context.rank, task.fold)
+            if context.device.type == "cuda" and not (task.stay and task.stay.last):
                 torch.cuda.synchronize()  # queued kernels may yet fail, and peers may need them
     except SystemExit as exit:
         outcome.error = exit if exit.code else None
@@ -82,15 +67,14 @@ def _run(task: events.Task, context: Context) -> _Outcome:
     return outcome
 
 
-def _define_context_names(cell: Cell, context: Context) -> None:
-    device = context.device.type if cell.device_as_text else context.device
-    values = {
-        "rank": context.rank,
-        "local_rank": context.rank,
-        "world_size": context.world_size,
-        "device": device,
-    }
-    context.namespace.update({name: values[name] for name in cell.context_names})
+def _catch_up(stay: events.Stay, context: Context) -> None:
+    for name, value in stay.variables.items():
+        os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+    if stay.folder:
+        os.chdir(stay.folder)
+    sys.path += [entry for entry in stay.import_path if entry not in sys.path]
+    if stay.regroup:
+        recover(context)
 
 
 def report_error(error: BaseException, context: Context, *, debug: bool = False) -> None:

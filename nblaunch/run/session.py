@@ -1,0 +1,179 @@
+"""Attend one task on one group of ranks: read events, answer questions, and stop the ranks when due.
+
+It runs off the main thread. Interrupts land there, so they never cut a message in half.
+"""
+
+from __future__ import annotations
+
+import codecs
+import functools
+import threading
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from nblaunch import events
+from nblaunch.run import diagnosis
+from nblaunch.run.folder import RunFolder
+from nblaunch.run.locks import Locks
+from nblaunch.run.meetings import Meetings
+from nblaunch.run.secrets import Secrets
+from nblaunch.run.servers import Supervisor
+from nblaunch.run.state import PendingPrompt, Phase, RunState
+from nblaunch.run.stopping import Stopping
+
+_TICK_S = 0.05
+
+
+@dataclass
+class Shared:
+    """What the sessions of a run have in common with each other and with the main thread."""
+
+    folder: RunFolder
+    secrets: Secrets
+    guard: threading.RLock = field(default_factory=threading.RLock)  # of every state
+    interrupts: int = 0
+    locks: Locks = field(default_factory=Locks)
+    sessions: list[Session] = field(default_factory=list)
+
+
+class Session:
+    def __init__(
+        self,
+        shared: Shared,
+        state: RunState,
+        supervisor: Supervisor,
+        task: events.Task,
+        timeout_s: float | None,
+        *,
+        log_name: Callable[[int], str] = "rank{}".format,
+        echo: Callable[[int, object, float], None] | None = None,
+    ) -> None:
+        """`echo` gets each event too, and each piece of output as text."""
+        self.state = state
+        self.replies: dict[int, events.Parcel] = {}
+        self._shared, self._supervisor, self._task = shared, supervisor, task
+        self._log_name, self._echo = log_name, echo
+        self._stays = task.stay is not None and not task.stay.last
+        self._stopping = Stopping(state, timeout_s, keeps_ranks=self._stays)
+        self._meetings = Meetings(len(state.ranks))
+        self._decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in state.ranks]
+        self.has_task = self._closed = False
+
+    def send(self, commands: Iterable[tuple[int | None, object]]) -> None:
+        with self._shared.guard:
+            for rank, command in commands if self in self._shared.sessions else ():
+                self._supervisor.send(rank, command)
+
+    def write(self, rank: int, data: bytes, now: float, final: bool = False) -> None:
+        name, decoded = self._log_name(rank), self._decoders[rank].decode(data, final)
+        if text := self._shared.secrets.hide_in_stream(name, decoded, final):
+            self._shared.folder.write(name, text)
+            self.state.write(rank, text, now)
+            if self._echo:
+                self._echo(rank, text, now)
+
+    def attend(self) -> None:
+        shared = self._shared
+        shared.sessions.append(self)
+        try:
+            for rank in self._supervisor.exited:  # of kept ranks, before this task
+                self.state.ranks[rank].killed = True
+            self._take([*self._supervisor.joined.items(), *self._supervisor.exited.items()])
+            while not self._is_over():
+                self._take(self._supervisor.receive(_TICK_S))
+        except EOFError:
+            self.state.broke = self.state.broke or "The process that starts and watches the ranks died."
+        finally:
+            with shared.guard:
+                shared.sessions.remove(self)
+                self._wind_up()
+            if not self._stays or self.state.broke:
+                self._supervisor.close()
+
+    def _is_over(self) -> bool:
+        if self._closed or (self._shared.interrupts and not self.has_task):
+            return True
+        return self._stays and all(rank.replied or rank.phase is Phase.GONE for rank in self.state.ranks)
+
+    def _take(self, batch: list[tuple[Any, object]]) -> None:
+        with self._shared.guard:
+            for rank, event in batch:
+                self._handle(rank, event, time.monotonic())
+            if self.has_task:
+                self.send(self._stopping.commands(time.monotonic(), self._shared.interrupts))
+            elif all(rank.joined for rank in self.state.ranks) and not self._shared.interrupts:
+                self.has_task = True
+                self.send([(None, self._task)])
+
+    def _wind_up(self) -> None:
+        state, now = self.state, time.monotonic()
+        if state.broke and not self.has_task:
+            state.broke += f"\n{self._supervisor.last_words()}".rstrip()
+        for rank in state.ranks:
+            if rank.phase is not Phase.GONE and (state.broke or not self._stays):
+                rank.killed = True
+                self._handle(rank.rank, events.Exited(None), now)
+            self.write(rank.rank, b"", now, final=True)
+            rank.screen.close()
+            self._shared.folder.close(self._log_name(rank.rank))
+        if self._shared.interrupts or (not state.failed and any(rank.interrupted for rank in state.ranks)):
+            state.stop_reason = "interrupt" if self._shared.interrupts else state.stop_reason or "interrupt"
+        self._meetings = Meetings(0)  # lets go of its files
+
+    def _handle(self, rank: Any, event: object, now: float) -> None:
+        match event:
+            case events.Output(data):
+                return self.write(rank, data, now)
+            case events.Closed():
+                self._closed = True
+                return None
+            case events.Broke(reason):
+                self.state.broke = reason
+                return None
+            case events.Question():
+                self._answer(rank, event)
+            case events.Released(name):
+                self._shared.locks.release(name, (self, rank))
+            case events.Deposited(shards):
+                self.send(self._meetings.deposit(rank, shards))
+            case events.Replied(reply) if reply:
+                self.replies[rank] = reply
+            case events.Exited():
+                self.write(rank, b"", now, final=True)
+            case events.Displayed(data):
+                hide = self._shared.secrets.hide
+                event = event._replace(
+                    data={kind: hide(each) if type(each) is str else each for kind, each in data.items()}
+                )
+        self.state.apply(rank, event, now)
+        if self._echo:
+            self._echo(rank, event, now)
+        if isinstance(event, (events.Replied, events.Exited)):
+            self.send(self._meetings.deposit(rank, None))
+        if isinstance(event, (events.CodeEnded, events.Exited)):
+            self._shared.locks.release_all((self, rank))
+            self.send(self._meetings.leave(rank))
+        return None
+
+    def _answer(self, rank: int, question: events.Question) -> None:
+        state, (ticket, about) = self.state, question
+
+        def answer(value: object) -> None:
+            self.send([(rank, events.Answer(ticket, value))])
+
+        match about:
+            case events.Meeting():
+                self.send(self._meetings.arrive(rank, ticket, about))
+            case events.Collect():
+                state.ranks[rank].collecting = True
+                self.send(self._meetings.collect(rank, ticket))
+            case events.Acquire(name):
+                self._shared.locks.acquire(name, (self, rank), functools.partial(answer, None))
+            case events.Prompt(text, secret):
+                label = state.title if self._echo else f"rank {rank}"
+                state.prompts.append(PendingPrompt(f"[{label}] {text}", secret, state, answer))
+            case events.MayDebug():
+                state.ranks[rank].debugging = not state.stop_reason and diagnosis.culprit(state) is state.ranks[rank]
+                answer(state.ranks[rank].debugging)
