@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import sys
@@ -86,20 +87,28 @@ def launch_folds(
     together = replace(whole, num_processes=options.ranks_per_fold)
     each = f" of {options.ranks_per_fold} ranks" if options.ranks_per_fold > 1 else ""
     title = f"{phrases.count(count, 'fold')}{each}, {len(plans)} at a time {together.where} ({whole.start_method})"
-    setting = _setting(together, title, shipment, count, background, noun="fold")
-    if options.resume:
-        inputs, items = identity.digests(shipment, options.ranks_per_fold, whole.options.env or {})
-        store, differences = open_resumable(Path(options.resume), inputs, items)
-        if differences:
-            changed = ", ".join(differences[:8])
-            setting.state.note(
-                f"The folds saved in {options.resume} are kept but not reused. Changed since: {changed}."
-            )
-    else:
-        setting.shared.folder.make()
-        store = FoldStore(setting.shared.folder.path, [f"fold{fold}" for fold in range(count)], durable=False)
+    try:
+        setting = _setting(together, title, shipment, count, background, noun="fold")
+        store = _store_for(options, shipment, setting)
+    except BaseException:
+        shipment.parcel.file.close()
+        raise
     places = [functools.partial(_start_in_place, describe_group(plan), warmth) for plan in plans]
     return _begin(FoldRun(setting, shipment, list(places), options, store), background)
+
+
+def _store_for(options: FoldOptions, shipment: Shipment, setting: Setting) -> FoldStore:
+    if not options.resume:
+        names = [f"fold{row.rank}" for row in setting.state.ranks]
+        with contextlib.suppress(OSError):  # results then stay in memory
+            setting.shared.folder.make()
+        return FoldStore(setting.shared.folder.path, names, durable=False)
+    inputs, items = identity.digests(shipment, options.ranks_per_fold, setting.plan.options.env or {})
+    store, differences = open_resumable(Path(options.resume), inputs, items)
+    if differences:
+        changed = ", ".join(differences[:8])
+        setting.state.note(f"Other folds in {options.resume} are kept but not reused. Changed since: {changed}.")
+    return store
 
 
 def _start_in_place(group: Group, warmth: Warmth, ahead: bool) -> Supervisor:

@@ -75,6 +75,7 @@ def notebook_sources() -> list[str]:
 
 def source_of(module: object) -> str:
     path = file_of(module) or ""
+    linecache.checkcache(path)
     return "".join(linecache.getlines(path)) if path.endswith(".py") else ""
 
 
@@ -90,7 +91,6 @@ def edited_modules() -> list[str]:
             changed_at = os.stat(path).st_mtime
             if name not in _loaded_as or _loaded_as[name][0] is not spec:  # a reload makes a new spec
                 _loaded_as[name] = spec, changed_at
-                linecache.checkcache(path)
             elif _loaded_as[name][1] != changed_at:
                 edited.append(os.path.basename(path))
     return edited

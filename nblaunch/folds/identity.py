@@ -86,7 +86,8 @@ class _Hasher:
         reduction: Any = value.__reduce_ex__(5) if hasattr(type(value), "iloc") else self._pickler.reduction(value)
         if isinstance(reduction, str):
             return [reduction]
-        make, arguments, state, items, entries = [*reduction, None, None, None][:5]
+        padded: list[Any] = [*reduction, None, None, None]
+        make, arguments, state, items, entries = padded[:5]
         # Our own rules may be renamed, and that must not orphan what was saved.
         maker = None if str(getattr(make, "__module__", "")).startswith("nblaunch.") else make
         return [

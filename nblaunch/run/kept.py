@@ -88,6 +88,7 @@ class KeptRanks:
     def end(self) -> None:
         if self.supervisor:
             self.supervisor.close(wait=True)
+        del self.ledger  # a traceback may hold us for long yet
 
 
 class KeptRun(GroupRun):

@@ -23,6 +23,7 @@ from nblaunch.shipping.changes import SEQUENCES, Change, attributes_of
 from nblaunch.shipping.definitions import cell_contents, fill_cell, is_scope
 from nblaunch.shipping.kinds import holds_only_attributes, is_stateful
 from nblaunch.shipping.memory import Block, Extent, Incoming
+from nblaunch.shipping.placeholders import Supplied
 from nblaunch.shipping.returning import ReturningPickler
 
 # Python adds these to a class or module by itself.
@@ -293,7 +294,7 @@ class Baseline:
 
 def _has_identity(value: object) -> bool:
     # An unpickled None or 5 is every None or 5, whatever it was in the notebook.
-    if value is None or isinstance(value, (int, Incoming)) or is_scope(value):
+    if value is None or isinstance(value, (int, Incoming, Supplied)) or is_scope(value):
         return False
     return type(value) not in (str, bytes) or len(value) > 256  # type: ignore[arg-type]
 

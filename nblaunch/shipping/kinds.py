@@ -18,6 +18,7 @@ import torch
 from nblaunch.modules import is_users_own
 from nblaunch.shipping.definitions import is_importable, is_scope
 from nblaunch.shipping.memory import Incoming
+from nblaunch.shipping.placeholders import Supplied
 
 _FIXED = (
     *(str, bytes, int, float, complex, tuple, frozenset, range, slice, memoryview, type(None), property),
@@ -25,7 +26,7 @@ _FIXED = (
     *(types.GetSetDescriptorType, types.MemberDescriptorType, types.MappingProxyType, types.GenericAlias),
     *(enum.Enum, re.Pattern, pathlib.PurePath, decimal.Decimal, weakref.ref, logging.Logger, logging.Handler),
     *(datetime.date, datetime.time, datetime.timedelta, np.generic, np.dtype, np.ufunc),
-    *(torch.dtype, torch.device, torch.layout, Incoming),
+    *(torch.dtype, torch.device, torch.layout, Incoming, Supplied),
 )
 _HEAP_TYPE = 1 << 9
 _IMMUTABLE_TYPE = 1 << 8

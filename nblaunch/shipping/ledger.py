@@ -11,6 +11,7 @@ from nblaunch.shipping.baseline import Baseline
 from nblaunch.shipping.changes import Change
 from nblaunch.shipping.graph import find_paths, reachable
 from nblaunch.shipping.history import parse_quietly
+from nblaunch.shipping.kinds import is_stateful
 from nblaunch.shipping.names import CellReads
 from nblaunch.shipping.outbound import Earlier, Needs, Shipment, ship
 from nblaunch.shipping.randomness import read_random_state
@@ -43,7 +44,9 @@ class Ledger:
         return {
             name
             for name, value in self._seen.items()
-            if name in assigned or not self._baseline.is_same(value, self._namespace.get(name, _UNBOUND))
+            # With a mutable value, such a statement is a change in place: `weights += 1`.
+            if (name in assigned and (name in self._bound_in_ranks or not is_stateful(value)))
+            or not self._baseline.is_same(value, self._namespace.get(name, _UNBOUND))
         }
 
     def ship(self, cell: Cell, needs: Needs, rank_count: int) -> Shipment:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NoReturn
 
 
-class _Supplied:
+class Supplied:
     """Pickles as its name, for which the reader supplies its own object."""
 
     def __init__(self, name: str) -> None:
@@ -15,8 +15,8 @@ class _Supplied:
         return self._name
 
 
-MEMORY = _Supplied("MEMORY")
-NAMESPACE = _Supplied("NAMESPACE")
+MEMORY = Supplied("MEMORY")
+NAMESPACE = Supplied("NAMESPACE")
 
 
 class Refusal(Exception):

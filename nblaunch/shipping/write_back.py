@@ -55,7 +55,7 @@ def add_write_back(reply: Reply, cell: Cell, baseline: Baseline, value: object) 
     for name in names:
         if name not in cell.gather:
             reply.add_named(pickler, ("name", name), name, namespace[name])
-    summary.adopted = set(reply.numbered)
+    summary.adopted = {number for number, each in reply.numbered.items() if not isinstance(each, tuple)}
     # With only some changes going back, the notebook's own object might be a stale one to show.
     add_last_value(reply, pickler if cell.out is None else reply.copier(), value)
     summary.random_state = read_random_state()
