@@ -77,6 +77,7 @@ def test_settings_logging_and_warnings(new_notebook):
         torch.set_default_dtype(torch.float64); torch.use_deterministic_algorithms(True, warn_only=True)
         torch.backends.cudnn.benchmark = True; torch.set_float32_matmul_precision("high"); torch.set_num_threads(3)
         np.seterr(divide="raise"); torch.set_printoptions(precision=1); os.umask(0o077)
+        import pandas as pd; pd.set_option('display.precision', 1)
         warnings.filterwarnings("ignore", "boring")
         logging.basicConfig(level=logging.INFO, format="root:%(message)s")
         logger = logging.getLogger("train")
@@ -85,7 +86,7 @@ def test_settings_logging_and_warnings(new_notebook):
         def look():
             return (
                 repr(torch.ones(1) / 3), torch.is_deterministic_algorithms_warn_only_enabled(), np.geterr(), os.umask(0o077),
-                torch.backends.cudnn.benchmark, torch.get_float32_matmul_precision(), torch.get_num_threads(),
+                torch.backends.cudnn.benchmark, torch.get_float32_matmul_precision(), torch.get_num_threads(), repr(pd.Series([1 / 3])),
             )
         def speak():
             warnings.warn("boring"); logger.info("during")
@@ -123,6 +124,8 @@ def test_patches_and_the_state_of_own_modules(new_notebook):
             return engine.look(), LOAD_TRUNCATED_IMAGES, nn.Identity()(1), nn.ReLU()(nn.Parameter(torch.ones(1))).requires_grad
     """)
     assert nb.get("notebook_launcher(look, 2)[1]") == ((0.5, 7, "1", {"a": 1}, 2), True, 2, False)
+    nb.run("from unittest import mock\nmock.patch.object(nn.Tanh, 'forward', lambda self, x: 'patched').start()")
+    assert nb.get("notebook_launcher(lambda: nn.Tanh()(0), 1)") == ["patched"]
     nb.run("%%distributed 2\nconfig.seed(8); config.TABLE['b'] = 2; CFG.size = 3")
     assert nb.get("engine.look()") == (0.5, 8, None, {"a": 1, "b": 2}, 3)
 

@@ -117,7 +117,10 @@ class _Packer(Pickler):
         self.history = history.statements()
         self.by_name.update(_imported_objects(self.history))
         targets = [each for each in self.history if isinstance(each, history.Target)]
-        self.patches = list(patches.assigned_by_notebook(targets, namespace, self.by_name))
+        self.patches = [
+            *patches.assigned_by_notebook(targets, namespace, self.by_name),
+            *patches.placed_by_helpers(namespace),
+        ]
         self.patch_ids = {id(patch.value) for patch in self.patches}
         self.left_behind = set(earlier.names)
         self.notes = [

@@ -6,15 +6,18 @@ import ast
 import contextlib
 import functools
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from nblaunch.modules import is_users_own, source_of
+from nblaunch.modules import file_of, is_users_own, notebook_sources, source_of
 from nblaunch.shipping.definitions import is_importable
 from nblaunch.shipping.history import ANY_ATTRIBUTE, Target, parse_quietly
 from nblaunch.shipping.kinds import is_stateful
+
+_PATCHING = re.compile(r"@(\w+\.)*patch(_to)?\b|\bpatch(\.object)?\(|\bsetattr\(")
 
 
 class Patch(NamedTuple):
@@ -42,6 +45,19 @@ def assigned_by_notebook(targets: Iterable[Target], namespace: dict[str, Any], b
             continue
         with contextlib.suppress(Exception):  # the statement may never have run
             yield from list(_present_values(root, target))
+
+
+def placed_by_helpers(namespace: dict[str, Any]) -> Iterator[Patch]:
+    """The notebook's functions that something like `@patch` put on imported code. Looking is slow, so it needs a cue."""
+    if not any(map(_PATCHING.search, notebook_sources())):
+        return
+    for name, module in list(sys.modules.items()):
+        members = dict(vars(module)) if file_of(module) and name != "__main__" else {}
+        classes = (each for each in members.values() if issubclass(type(each), type) and each.__module__ == name)
+        for owner, attributes in ((module, members), *((cls, vars(cls)) for cls in classes)):
+            for attribute, value in attributes.items():
+                if type(value) is FunctionType and value.__globals__ is namespace:
+                    yield Patch(owner, Target(owner.__name__, (attribute,)), value)
 
 
 def _present_values(root: Any, target: Target) -> Iterator[Patch]:

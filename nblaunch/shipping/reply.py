@@ -48,7 +48,7 @@ class Reply:
         self.memory = Outgoing()
         self.summary = Summary()
         self.roots: dict[str, Any] = {}  # for naming what is lost
-        self.numbered: dict[int, object] = {}  # what has been sent, and can be referred to again
+        self.numbered: dict[int, object] = {}  # what has been sent; held, so that its ids stay its own
         self._pickles: dict[Hashable, Pickled] = {}
         self._next_number = free_number
         self._losses: list[Loss] = []

@@ -10,6 +10,7 @@ import resource
 import sys
 import warnings
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -82,10 +83,32 @@ def _read_plot_style(matplotlib: Any) -> dict[str, Any]:
     }
 
 
+def _read_pandas_options(config: Any) -> dict[str, Any]:
+    def changed(name: str, default: Any) -> dict[str, Any]:
+        value = functools.reduce(dict.__getitem__, name.split("."), config._global_config)
+        return {} if value is default or callable(value) or name in config._deprecated_options else {name: value}
+
+    return {
+        name: value
+        for key, each in config._registered_options.items()
+        for name, value in changed(key, each.defval).items()
+    }
+
+
+def _write_pandas_options(config: Any, options: dict[str, Any]) -> None:
+    for name, value in options.items():
+        config.set_option(name, value)
+
+
 def _read_umask(_: object) -> int:
     mask = os.umask(0o077)  # the only way to read it
     os.umask(mask)
     return mask
+
+
+def _write_file_limit(_: object, soft: int) -> None:
+    with contextlib.suppress(ValueError):  # another machine may allow fewer
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
 
 
 def _read_print_options(_: object) -> dict[str, Any]:
@@ -119,8 +142,14 @@ _SETTINGS = (
     _Setting("os", _read_umask, lambda _, mask: os.umask(mask)),
     _Setting(
         "resource",
-        lambda _: resource.getrlimit(resource.RLIMIT_NOFILE),
-        lambda _, limits: resource.setrlimit(resource.RLIMIT_NOFILE, limits),
+        lambda _: resource.getrlimit(resource.RLIMIT_NOFILE)[0],
+        _write_file_limit,
+    ),
+    _Setting("pandas._config.config", _read_pandas_options, _write_pandas_options),
+    _Setting(
+        "pandas",
+        lambda pandas: hasattr(pandas.Series, "progress_apply") or None,
+        lambda *_: import_module("tqdm").tqdm.pandas(),
     ),
     _functions("sklearn", "get_config", "set_config"),
     _Setting("matplotlib", _read_plot_style, lambda matplotlib, style: dict.update(matplotlib.rcParams, style)),

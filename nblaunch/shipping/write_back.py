@@ -48,14 +48,14 @@ def add_write_back(reply: Reply, cell: Cell, baseline: Baseline, value: object) 
     reply.roots.update(baseline.variables)
     pickler = ReturningPickler(namespace, reply.memory.refer, dict(baseline.numbers) if cell.out != () else {})
     reply.add_changes(pickler, [change for change in found if change.action is write_memory])
-    reply.numbered.clear()  # those were views made for the purpose
+    temporary = set(reply.numbered)  # views that were made for the purpose
     if cell.out is None:  # every write goes back, so a new view of the notebook's memory can be just that
         pickler.refer = refer
     reply.add_changes(pickler, [change for change in found if change.action is not write_memory])
     for name in names:
         if name not in cell.gather:
             reply.add_named(pickler, ("name", name), name, namespace[name])
-    summary.adopted = {number for number, each in reply.numbered.items() if not isinstance(each, tuple)}
+    summary.adopted = {number for number, each in reply.numbered.items() if not isinstance(each, tuple)} - temporary
     # With only some changes going back, the notebook's own object might be a stale one to show.
     add_last_value(reply, pickler if cell.out is None else reply.copier(), value)
     summary.random_state = read_random_state()
