@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import signal
 from typing import Any, NamedTuple
 
 
@@ -31,6 +32,19 @@ class Trace(NamedTuple):
 # From the notebook
 
 
+class Placement(NamedTuple):
+    """Where one machine's ranks stand among those of all machines."""
+
+    world_size: int
+    first_rank: int = 0
+    node_rank: int = 0
+    node_count: int = 1
+    address: str = "127.0.0.1"  # of the store
+    port: int = 0  # 0 for any that is free
+    hosts_store: bool = True
+    independent: bool = False  # each machine was started by a command or notebook of its own
+
+
 class Group(NamedTuple):
     """The ranks to start. It is a supervisor's first message."""
 
@@ -40,7 +54,7 @@ class Group(NamedTuple):
     start_method: str
     gpu_count: int
     threads: int
-    port: int
+    placement: Placement
     environment: dict[str, str]
     folder: str
     import_path: list[str]
@@ -80,7 +94,7 @@ class Release(NamedTuple):
 
 
 class Interrupt(NamedTuple):
-    pass
+    signal: int = signal.SIGINT
 
 
 class Kill(NamedTuple):
@@ -192,6 +206,7 @@ class MayDebug(NamedTuple):
 class Joined(NamedTuple):
     pid: int
     process_group: int
+    port: int
 
 
 class Output(NamedTuple):

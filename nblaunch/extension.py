@@ -8,7 +8,7 @@ import sys
 from importlib import import_module
 from typing import Any
 
-from nblaunch.flags import magic_parser
+from nblaunch.flags import MAGIC_PARSER
 from nblaunch.modules import edited_modules, running_shell
 from nblaunch.run.servers import server
 from nblaunch.run.spare import spare
@@ -21,13 +21,14 @@ def distributed(line: str, cell: str | None = None) -> Any:
     Afterwards the notebook holds what rank 0 holds.
 
     `%distributed status` shows kept ranks, and `%distributed stop [--discard]` ends them.
+    `%distributed doctor` checks this machine.
     """
     from nblaunch import magic
 
-    return magic.run_command(running_shell(), line) if cell is None else magic.run_cell(running_shell(), line, cell)
+    return magic.run_command(line) if cell is None else magic.run_cell(running_shell(), line, cell)
 
 
-distributed.__doc__ = f"{distributed.__doc__}\n{magic_parser().format_help()}"
+distributed.__doc__ = f"{distributed.__doc__}\n{MAGIC_PARSER.format_help()}"
 
 
 def _get_ready(*_: object) -> None:
@@ -49,7 +50,7 @@ def load_ipython_extension(shell: Any) -> None:
 
 def unload_ipython_extension(shell: Any) -> None:
     if magic := sys.modules.get("nblaunch.magic"):
-        magic.stop_kept(shell, discard=False)
+        magic.stop_kept(discard=False)
     for kind in ("line", "cell"):
         shell.magics_manager.magics[kind].pop("distributed", None)
     with contextlib.suppress(ValueError):

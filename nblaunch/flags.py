@@ -1,4 +1,4 @@
-"""The launch options as flags."""
+"""The launch options as flags, for the magic and for the command line."""
 
 from __future__ import annotations
 
@@ -14,6 +14,12 @@ from nblaunch.planning.options import FOLD_NAMES, MOST_FOLDS, NAMES, FoldOptions
 _ALL = "all"
 # Quoted text, or a comment. That starts a word, so `--env COLOUR=#fff` has none.
 _COMMENT = re.compile(r"""("[^"]*"|'[^']*')|(?<!\S)#.*""")
+_OTHER_SPELLINGS = {
+    "num_processes": ["-n", "--nproc-per-node"],
+    "num_nodes": ["--nnodes"],
+    "use_port": ["--master-port"],
+}
+_SPECIAL: dict[str, dict[str, Any]] = {"env": {"action": "append"}, "slurm": {"nargs": "?", "const": True}}
 
 
 class MagicLine(NamedTuple):
@@ -25,80 +31,101 @@ class MagicLine(NamedTuple):
     background: bool
 
 
-class _Parser(argparse.ArgumentParser):
+class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise OptionError(f"{self.prog}: {message}.")
 
 
-def magic_parser() -> argparse.ArgumentParser:
-    parser = _Parser("%%distributed", usage="%%%%distributed [N] [flags]", add_help=False, allow_abbrev=False)
-    parser.add_argument("count", nargs="?", metavar="N", help="how many ranks; by default one per GPU or TPU core")
+def _add_fields(parser: argparse.ArgumentParser, definition: type[Options | FoldOptions]) -> None:
+    for option in fields(definition):
+        takes_value = {"metavar": option.metadata["metavar"], **_SPECIAL.get(option.name, {})}
+        parser.add_argument(
+            *_OTHER_SPELLINGS.get(option.name, []),
+            f"--{option.name.replace('_', '-')}",
+            dest=option.name,
+            default=None,
+            help=option.metadata["help"] or argparse.SUPPRESS,
+            **({"action": "store_true"} if option.default is False else takes_value),
+        )
+
+
+def add_launch_flags(parser: argparse.ArgumentParser) -> None:
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--tpu", nargs="?", const=_ALL, metavar="N", help="run on TPU cores")
     where.add_argument("--gpus", "--gpu", nargs="?", const=_ALL, metavar="IDS", help="run on these GPUs, such as 0,1")
     where.add_argument("--cpu", action="store_true", help="run on the CPU")
-    parser.add_argument("--out", action="append", metavar="NAMES", help="bring back only these names")
-    parser.add_argument(
-        "--gather", action="append", metavar="NAMES", help="bind each name to the list of every rank's value"
-    )
-    how = parser.add_mutually_exclusive_group()
-    how.add_argument("--keep", action="store_true", help="leave the ranks up for later cells")
-    how.add_argument("--folds", type=int, metavar="K", help="run the cell K times, with `fold` from 0")
-    parser.add_argument("--background", action="store_true", help="leave the notebook free; .wait() takes the results")
-    for option in (*fields(Options), *fields(FoldOptions)):
-        flags = ["-n"] * (option.name == "num_processes") + [f"--{option.name.replace('_', '-')}"]
-        kind: dict[str, Any] = {
-            "metavar": option.metadata["metavar"],
-            "action": "append" if option.name == "env" else "store",
-        }
-        parser.add_argument(
-            *flags,
-            dest=option.name,
-            default=None,
-            help=option.metadata["help"] or argparse.SUPPRESS,
-            **({"action": "store_true"} if option.name == "debug" else kind),
-        )
-    return parser
+    _add_fields(parser, Options)
 
 
-_PARSER = magic_parser()
+def normalized(word: str) -> str:
+    """`--Num_Processes=2` is `--num-processes=2`."""
+    flag, equals, value = word.partition("=")
+    return flag.lower().replace("_", "-") + equals + value
 
 
-def parse_line(line: str) -> MagicLine:
-    parsed, unknown = _PARSER.parse_known_args(_words(line))
+def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
+    parsed, unknown = parser.parse_known_args(words)
     if unknown:
-        known = re.findall(r"--[a-z-]+", _PARSER.format_help())
-        flag = unknown[0].partition("=")[0]
-        raise OptionError(f"%%distributed doesn't know {flag!r}. {suggestion(flag, dict.fromkeys(known))}")
-    options = {name: getattr(parsed, name) for name in (*NAMES, *(FOLD_NAMES if parsed.folds is not None else ()))}
-    if parsed.folds is None and (stray := [name for name in FOLD_NAMES if getattr(parsed, name)]):
-        raise OptionError(f"--{stray[0].replace('_', '-')} goes with --folds.")
-    if parsed.folds is not None and not 1 <= parsed.folds <= MOST_FOLDS:
-        raise OptionError(f"--folds must be from 1 to {MOST_FOLDS:,}, not {parsed.folds}.")
-    counts = {count for count in (parsed.count, parsed.num_processes, parsed.tpu) if count not in (None, _ALL)}
+        known = dict.fromkeys(re.findall(r"--[a-z-]+", parser.format_help()))
+        flag = next((word for word in unknown if word.startswith("-")), unknown[0]).partition("=")[0]
+        raise OptionError(f"{parser.prog} doesn't support {flag!r}. {suggestion(flag, known)}")
+    return parsed
+
+
+def launch_options(parsed: argparse.Namespace) -> dict[str, Any]:
+    options = {name: getattr(parsed, name) for name in NAMES}
+    given = vars(parsed).get("count"), parsed.num_processes, parsed.tpu
+    counts = {str(count) for count in given if count not in (None, _ALL)}
     if len(counts) > 1:
-        raise OptionError(f"%%distributed was given several numbers of ranks: {', '.join(sorted(counts))}.")
+        raise OptionError(f"There are several numbers of ranks: {', '.join(sorted(counts))}.")
     options["num_processes"] = counts.pop() if counts else None
     if chosen := "tpu" if parsed.tpu else "cuda" if parsed.gpus else "cpu" if parsed.cpu else None:
         options["accelerator"] = chosen
     if parsed.gpus not in (None, _ALL):
         options["devices"] = parsed.gpus
-    out = _names(parsed.out, "--out") if parsed.out else None
+    return options
+
+
+def _magic_parser() -> argparse.ArgumentParser:
+    parser = Parser("%%distributed", usage="%%%%distributed [N] [flags]", add_help=False, allow_abbrev=False)
+    parser.add_argument("count", nargs="?", metavar="N", help="how many ranks; by default one per GPU or TPU core")
+    parser.add_argument("--out", action="append", metavar="NAMES", help="bring back only these names")
+    parser.add_argument("--gather", action="append", metavar="NAMES", help="bind each to the list of all ranks' values")
+    parser.add_argument("--background", action="store_true", help="leave the notebook free; .wait() takes the results")
+    how = parser.add_mutually_exclusive_group()
+    how.add_argument("--keep", action="store_true", help="leave the ranks up for later cells")
+    how.add_argument("--folds", type=int, metavar="K", help="run the cell K times, with `fold` from 0")
+    _add_fields(parser, FoldOptions)
+    add_launch_flags(parser)
+    return parser
+
+
+MAGIC_PARSER = _magic_parser()
+
+
+def parse_line(line: str) -> MagicLine:
+    parsed = parse(MAGIC_PARSER, _words(line))
+    options, for_folds = launch_options(parsed), {name: getattr(parsed, name) for name in FOLD_NAMES}
+    if parsed.folds is None and (stray := [name for name, value in for_folds.items() if value]):
+        raise OptionError(f"--{stray[0].replace('_', '-')} goes with --folds.")
+    if parsed.folds is not None and not 1 <= parsed.folds <= MOST_FOLDS:
+        raise OptionError(f"--folds must be from 1 to {MOST_FOLDS:,}, not {parsed.folds}.")
+    out, gather = _names(parsed.out, "--out") if parsed.out else None, _names(parsed.gather or [], "--gather")
     return MagicLine(
-        options, out, _names(parsed.gather or [], "--gather"), parsed.folds, parsed.keep, parsed.background
+        {**options, **(for_folds if parsed.folds else {})}, out, gather, parsed.folds, parsed.keep, parsed.background
     )
 
 
 def _words(line: str) -> list[str]:
+    text = _COMMENT.sub(lambda match: match[1] or "", line)
     try:
-        words = shlex.split(_COMMENT.sub(lambda match: match[1] or "", line))
+        words = shlex.split(re.sub(r"""(?i)(--slurm)\s+(?=["'])""", r"\1=", text))  # its value looks like flags
     except ValueError as error:
         raise OptionError(f"%%distributed can't read its line: {error}.") from None
     joined: list[str] = []
     for word in words:
         if word.startswith("-"):
-            flag, equals, value = word.partition("=")
-            joined.append(flag[:2].lower() + flag[2:].lower().replace("_", "-") + equals + value)
+            joined.append(normalized(word))
         elif joined and (joined[-1].endswith(",") or word.startswith(",")):  # as in `--gpus 0, 1`
             joined[-1] += word
         else:
@@ -107,7 +134,7 @@ def _words(line: str) -> list[str]:
 
 
 def _names(lists: list[str], flag: str) -> tuple[str, ...]:
-    names = [name.strip() for each in lists for name in each.split(",") if name.strip()]
+    names = [name.strip(" '\"") for each in lists for name in each.strip("[]()").split(",") if name.strip()]
     if bad := [name for name in names if not name.isidentifier()]:
         raise OptionError(f"{flag} takes variable names, and {bad[0]!r} isn't one.")
     return tuple(dict.fromkeys(names))

@@ -1,13 +1,12 @@
-"""The one way in which anything is launched: plan, ship, start, show."""
+"""The one way in which anything is launched: find machines, ship, start, show."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,29 +15,24 @@ import torch
 
 from nblaunch import phrases
 from nblaunch.errors import OptionError
-from nblaunch.events import Group
 from nblaunch.folds import identity
-from nblaunch.folds.places import places_for
 from nblaunch.folds.run import FoldRun
 from nblaunch.folds.store import FoldStore, open_resumable
-from nblaunch.node.interpreter import Warmth
 from nblaunch.planning import obstacles
-from nblaunch.planning.group import describe_group, notebook_environment
 from nblaunch.planning.hardware import detect
-from nblaunch.planning.options import FoldOptions, parse_options
+from nblaunch.planning.options import FoldOptions, Options, parse_options
 from nblaunch.planning.plan import Plan, make_plan
 from nblaunch.run.folder import RunFolder
 from nblaunch.run.group_run import GroupRun
 from nblaunch.run.handle import Run, Setting
 from nblaunch.run.kept import KeptRanks, KeptRun
+from nblaunch.run.machines import Machines
 from nblaunch.run.secrets import Secrets
-from nblaunch.run.servers import Supervisor, server, start_group
 from nblaunch.run.session import Shared
 from nblaunch.run.spare import spare
 from nblaunch.run.state import RunState
 from nblaunch.shipping.outbound import Needs, Shipment, ship
 from nblaunch.shipping.work import Cell, Work
-from nblaunch.system import usable_cores
 from nblaunch.view.choice import choose_view
 from nblaunch.worker import context
 
@@ -54,55 +48,89 @@ def last_run() -> Run | None:
     return _last_run
 
 
-def plan_for(given: Mapping[str, Any]) -> Plan:
-    options = parse_options(given)
+def plan_here(options: Options) -> Plan:
     environment = {**os.environ, **(options.env or {})}
     if options.accelerator == "tpu" and not environment.get("COLAB_TPU_ADDR"):
         obstacles.refuse_missing_torch_xla()
     return make_plan(options, detect(), environment, sys.platform)
 
 
-def launch(plan: Plan, work: Work, namespace: dict[str, Any], needs: Needs, background: bool = False) -> Run:
+@contextlib.contextmanager
+def machines_for(given: Mapping[str, Any], namespace: dict[str, Any]) -> Iterator[Machines]:
+    """If the block ends without an error, a run has them and will let them go."""
+    if context.current():
+        raise OptionError("This is already a rank of a launch, and a rank can't launch others.")
+    options = parse_options(given)
+    if options.is_remote:
+        from nblaunch.remote.fleet import Fleet
+
+        machines: Machines = Fleet(options, namespace)
+    elif options.num_nodes > 1:
+        from nblaunch.remote.federation import Federation
+
+        machines = Federation(plan_here(options))
+    else:
+        machines = Machines(plan_here(options))
+    try:
+        machines.get_ready(namespace)
+        yield machines
+    except BaseException:
+        machines.close()
+        raise
+
+
+def launch(machines: Machines, work: Work, namespace: dict[str, Any], needs: Needs, background: bool = False) -> Run:
     """Unless in the background, the ranks start when the run is waited for."""
-    group, warmth = describe_group(plan), _get_ready(plan, namespace)
-    shipment = ship(work, namespace, needs, plan.num_processes)
-    spare.expect(plan)
-
-    def start_attempt(attempt: int) -> Supervisor:
-        wanted = group._replace(environment={**group.environment, "TORCHELASTIC_RESTART_COUNT": str(attempt)})
-        return spare.take(wanted, warmth) or start_group(wanted, warmth)
-
-    setting = _setting(plan, repr(plan), shipment, plan.num_processes, background)
-    return _begin(GroupRun(setting, shipment, start_attempt), background)
+    plan = machines.plan
+    with _checked(ship(work, namespace, needs, plan.world_size), machines) as shipment:
+        spare.expect(plan)
+        return _begin(GroupRun(_setting(machines, plan, shipment, background), shipment), background)
 
 
 def launch_folds(
-    whole: Plan, options: FoldOptions, work: Work, namespace: dict[str, Any], needs: Needs, background: bool = False
+    machines: Machines,
+    options: FoldOptions,
+    work: Work,
+    namespace: dict[str, Any],
+    needs: Needs,
+    background: bool = False,
 ) -> FoldRun:
-    count = len(work.folds or ())
-    plans = places_for(whole, options, count, detect(), usable_cores())
-    warmth = _get_ready(plans[0], namespace)
-    shipment = ship(work, namespace, needs, options.ranks_per_fold)
+    count, size = len(work.folds or ()), options.ranks_per_fold
+    plan, places = replace(machines.plan, num_processes=size, placement=None), machines.places(options, count)
+    with _checked(ship(work, namespace, needs, size), machines) as shipment:
+        spare.forget()
+        each = f" of {size} ranks" if size > 1 else ""
+        title = f"{phrases.count(count, 'fold')}{each}, {len(places)} at a time {plan.where} ({plan.start_method})"
+        setting = _setting(machines, plan, shipment, background, title, folds=count)
+        return _begin(FoldRun(setting, shipment, places, options, _store_for(options, shipment, setting)), background)
+
+
+def launch_on_kept(kept: KeptRanks, plan: Plan, cell: Cell, needs: Needs | None) -> Run:
+    """Without `needs`, this is the last task: nothing is sent, and everything comes back."""
     spare.forget()
-    together = replace(whole, num_processes=options.ranks_per_fold)
-    each = f" of {options.ranks_per_fold} ranks" if options.ranks_per_fold > 1 else ""
-    title = f"{phrases.count(count, 'fold')}{each}, {len(plans)} at a time {together.where} ({whole.start_method})"
+    ledger, size = kept.ledger, plan.world_size
+    shipment = ledger.ship(cell, needs, size) if needs else ledger.ship_nothing(cell, size)
+    if not kept.team:
+        kept.machines.check(shipment)
+    setting = _setting(kept.machines, plan, shipment, False, f"{plan}, kept")
+    return _begin(KeptRun(setting, shipment, kept, last=needs is None), background=False)
+
+
+@contextlib.contextmanager
+def _checked(shipment: Shipment, machines: Machines) -> Iterator[Shipment]:
     try:
-        setting = _setting(together, title, shipment, count, background, noun="fold")
-        store = _store_for(options, shipment, setting)
+        machines.check(shipment)
+        yield shipment
     except BaseException:
-        shipment.parcel.file.close()
+        shipment.parcel.file.close()  # a traceback may hold it for long
         raise
-    places = [functools.partial(_start_in_place, describe_group(plan), warmth) for plan in plans]
-    return _begin(FoldRun(setting, shipment, list(places), options, store), background)
 
 
 def _store_for(options: FoldOptions, shipment: Shipment, setting: Setting) -> FoldStore:
     if not options.resume:
-        names = [f"fold{row.rank}" for row in setting.state.ranks]
         with contextlib.suppress(OSError):  # results then stay in memory
             setting.shared.folder.make()
-        return FoldStore(setting.shared.folder.path, names, durable=False)
+        return FoldStore(setting.shared.folder.path, [f"fold{row.rank}" for row in setting.state.ranks], durable=False)
     inputs, items = identity.digests(shipment, options.ranks_per_fold, setting.plan.options.env or {})
     store, differences = open_resumable(Path(options.resume), inputs, items)
     if differences:
@@ -111,43 +139,17 @@ def _store_for(options: FoldOptions, shipment: Shipment, setting: Setting) -> Fo
     return store
 
 
-def _start_in_place(group: Group, warmth: Warmth, ahead: bool) -> Supervisor:
-    return start_group(group._replace(ahead=ahead), warmth)
-
-
-def launch_on_kept(kept: KeptRanks, plan: Plan, cell: Cell, namespace: dict[str, Any], needs: Needs | None) -> Run:
-    """Without `needs`, this is the last task: nothing is sent, and everything comes back."""
-    spare.forget()
-    warmth = None if kept.supervisor else _get_ready(plan, namespace)
-    if needs:
-        shipment = kept.ledger.ship(cell, needs, plan.num_processes)
-    else:
-        shipment = kept.ledger.ship_nothing(cell, plan.num_processes)
-    setting = _setting(plan, f"{plan}, kept", shipment, plan.num_processes, background=False)
-    if warmth:
-        kept.start(describe_group(plan), warmth)
-    return _begin(KeptRun(setting, shipment, kept, last=needs is None), background=False)
-
-
-def _get_ready(plan: Plan, namespace: dict[str, Any]) -> Warmth:
-    if context.current():
-        raise OptionError("This is already a rank of a launch, and a rank can't launch others.")
-    obstacles.refuse_obstacles(plan, detect())
-    warmth = server.warmth(notebook_environment(plan), namespace)
-    if plan.start_method == "forkserver":
-        server.warm(warmth)  # it can import while we pickle
-    return warmth
-
-
-def _setting(plan: Plan, title: str, shipment: Shipment, size: int, background: bool, noun: str = "rank") -> Setting:
-    gpu_held, view = _release_gpu_cache(), choose_view(plan.options, background)
+def _setting(
+    machines: Machines, plan: Plan, shipment: Shipment, background: bool, title: str = "", folds: int = 0
+) -> Setting:
+    gpu_held, view, size = _release_gpu_cache(), choose_view(plan.options, background), folds or plan.world_size
     sent = f"{phrases.size(shipment.parcel.size)} sent" + (f" ({shipment.largest})" if shipment.largest else "")
-    title = " · ".join([title, sent, *([f"the notebook holds {gpu_held}"] if gpu_held else [])])
-    tail_lines = view.tail_lines if size < 100 else max(30, _LINES_KEPT_OF_ALL_FOLDS // size)
-    state = RunState(title, size, time.monotonic(), tail_lines, noun)
+    title = " · ".join([title or repr(plan), sent, *([f"the notebook holds {gpu_held}"] if gpu_held else [])])
+    tail_lines = view.tail_lines if folds < 100 else max(30, _LINES_KEPT_OF_ALL_FOLDS // folds)
+    state = RunState(title, size, time.monotonic(), tail_lines, "fold" if folds else "rank")
     state.notes += shipment.notes
     shared = Shared(RunFolder(plan.options.log_dir), Secrets(plan.options.env or {}))
-    return Setting(plan, state, shared, view, gpu_held)
+    return Setting(plan, state, shared, view, gpu_held, machines)
 
 
 def _begin(run: R, background: bool) -> R:

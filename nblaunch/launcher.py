@@ -12,9 +12,9 @@ from typing import Any
 
 from nblaunch.errors import OptionError
 from nblaunch.folds.results import FoldResults
-from nblaunch.launch import launch, launch_folds, plan_for
+from nblaunch.launch import launch, launch_folds, machines_for, plan_here
 from nblaunch.modules import running_shell
-from nblaunch.planning.options import MOST_FOLDS, POSITIONAL_NAMES, split_fold_options
+from nblaunch.planning.options import MOST_FOLDS, POSITIONAL_NAMES, parse_options, split_fold_options
 from nblaunch.planning.plan import Plan
 from nblaunch.run.handle import Run
 from nblaunch.shipping.outbound import Needs
@@ -57,8 +57,9 @@ def run_folds(function: Callable[[Any], Any], folds: int | Iterable[Any], **keyw
     items = _fold_items(folds)
     if _takes_index(function, items[:1], {}):
         raise TypeError("A fold's function takes one argument: its item. nblaunch.rank() gives the rank.")
-    call = Call(function, (), {}, False, (), items)
-    results: FoldResults = launch_folds(plan_for(rest), options, call, _namespace(), Needs()).wait()
+    with machines_for(rest, namespace := _namespace()) as machines:
+        run = launch_folds(machines, options, Call(function, (), {}, False, (), items), namespace, Needs())
+    results: FoldResults = run.wait()
     return results
 
 
@@ -85,7 +86,10 @@ def plan(*positional: Any, **keywords: Any) -> Plan:
     keywords.pop("function", None)
     positional = positional[1:] if positional and callable(positional[0]) else positional
     options = _by_name(positional, keywords)
-    return plan_for({name: value for name, value in options.items() if name not in ("args", "kwargs")})
+    parsed = parse_options({name: value for name, value in options.items() if name not in ("args", "kwargs")})
+    if parsed.is_remote:
+        raise OptionError("A plan for other machines needs a connection to them. `nblaunch doctor` makes one.")
+    return plan_here(parsed)
 
 
 def _refuse_uncallable(function: object) -> None:
@@ -105,16 +109,11 @@ def _launch_function(
         raise TypeError(f"`args` must be a tuple or list, not {type(args).__name__}. For one argument, write (value,).")
     if not isinstance(kwargs, Mapping):
         raise TypeError(f"`kwargs` must be a dict, not {type(kwargs).__name__}.")
-    chosen, args = plan_for(options), tuple(args or ())
-    namespace = _namespace()
-    call = Call(
-        function,
-        args,
-        dict(kwargs),
-        _takes_index(function, args, kwargs),
-        _argument_names(args, kwargs, namespace),
-    )
-    return launch(chosen, call, namespace, Needs(), background)
+    args, namespace = tuple(args or ()), _namespace()
+    takes_index = _takes_index(function, args, kwargs)
+    call = Call(function, args, dict(kwargs), takes_index, _argument_names(args, kwargs, namespace))
+    with machines_for(options, namespace) as machines:
+        return launch(machines, call, namespace, Needs(), background)
 
 
 def _by_name(positional: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:

@@ -134,17 +134,19 @@ def test_mismatched_collectives(nb):
     assert "rank 0 in barrier(), rank 1 in gather()" in error
 
 
-def test_a_timeout_shows_native_hangs_grouped(nb):
+def test_a_timeout_shows_native_hangs_grouped_and_keeps_progress(nb):
     error = nb.fail("""
         %%distributed 3 --cpu --timeout 4
         import ctypes
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        progress = 5
         if rank == 2:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
             while True: ctypes.PyDLL(None).sleep(999)  # holds the GIL
         dist.barrier()  # waits
     """).error
     waiting, stuck = error.split("rank 2:")
     assert "timeout of 4 s" in error and "ranks 0-1:" in waiting and "# waits" in waiting and "# holds the GIL" in stuck
+    assert nb.get("progress") == 5
 
 
 def test_progress_survives_another_ranks_error(nb):

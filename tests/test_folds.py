@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from nblaunch import OptionError
-from nblaunch.folds.places import places_for
 from nblaunch.folds.results import FoldResults
 from nblaunch.folds.store import FoldStore
 from nblaunch.planning.hardware import Hardware
 from nblaunch.planning.options import FoldOptions
+from nblaunch.planning.places import places_for
 from tests.test_planning import plan
 
 COUNTED = """

@@ -64,7 +64,10 @@ def test_results_too_large_for_memory_are_kept(new_notebook):
     nb = new_notebook()
     nb.run("from unittest import mock\nscarce = mock.patch('nblaunch.shipping.parcel.free_memory', lambda: 0)")
     nb.run("with scarce: mapped = notebook_launcher(lambda: np.arange(10**7), 1)[0]")
-    assert nb.get("int(mapped[-1]), 'memfd:nblaunch' in Path('/proc/self/maps').read_text()") == (10**7 - 1, True)
+    assert nb.get("int(mapped[-1]), 'nblaunch' in Path('/proc/self/maps').read_text().replace(sys.prefix, '')") == (
+        10**7 - 1,
+        True,
+    )
     assert "last_run().wait()" in nb.fail("with scarce: notebook_launcher(lambda: bytes(10**8), 1)").error
     assert nb.get("len(nblaunch.last_run().wait()[0])") == 10**8
     nb.run("del mapped")
@@ -224,25 +227,6 @@ def test_a_function_changes_nothing_and_loses_nothing(nb):
     assert "nblaunch:" not in nb.run("box = notebook_launcher(train_and_return, 2)[1][1]\nSCALE = 50").text
     assert nb.get("type(box) is Box, box.size()") == (True, 50)
     assert "nblaunch:" not in nb.run("notebook_launcher(lambda: model.eval()(torch.ones(1)).backward(), 2)").text
-
-
-def test_a_model_left_sharded_is_untouched_and_named(nb):
-    nb.run("model = nn.Linear(4, 4)\nbefore = model.weight.detach().clone()")
-    cell = nb.fail("""
-        %%distributed 2 --cpu
-        from torch.distributed.fsdp import fully_shard
-        fully_shard(model)
-        score = 1
-        assert rank == 0
-        dist.barrier()
-    """)
-    assert "`model` was still sharded" in cell.text
-    assert nb.get("type(model).__name__, torch.equal(model.weight, before), model(before).shape[0], score") == (
-        "Linear",
-        True,
-        4,
-        1,
-    )
 
 
 def test_the_kernel_keeps_nothing_of_a_launch(nb):

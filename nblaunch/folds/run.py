@@ -6,7 +6,6 @@ import functools
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -18,16 +17,14 @@ from nblaunch.folds.store import FoldStore
 from nblaunch.planning.options import FoldOptions
 from nblaunch.run import diagnosis
 from nblaunch.run.handle import Failure, Run, Setting
-from nblaunch.run.servers import Supervisor
+from nblaunch.run.machines import Place
 from nblaunch.run.session import Session
 from nblaunch.run.state import RunState
+from nblaunch.run.supervisors import Team
 from nblaunch.shipping.outbound import Shipment
 from nblaunch.shipping.pickler import Pickler
 from nblaunch.shipping.receipt import Receipt, receive
 from nblaunch.shipping.work import Cell
-
-# Starts a group in one place. The argument says whether that is ahead of its fold.
-Place = Callable[[bool], Supervisor]
 
 _SHOWN = (events.Started, events.Logged, events.Displayed, events.Cleared, events.Noted, events.Usage)
 _LAST_LINES = 30
@@ -44,14 +41,14 @@ class FoldRun(Run):
         self._unsaved: dict[int, dict[str, Any]] = {}  # what the disk wouldn't take
         self._failures: dict[int, Failure] = {}
         self._interrupted: list[RunState] = []
-        self._queue: deque[int] = deque()
+        self._queue: deque[tuple[int, int]] = deque()  # fold and attempt
         self._loading = threading.Lock()
         for row in self._state.ranks:
             row.verdict = "reused" if options.resume and store.has(row.rank) else "queued"
             if row.verdict == "reused":
                 self._members[row.rank] = store.names(row.rank)
             else:
-                self._queue.append(row.rank)
+                self._queue.append((row.rank, 0))
         self._note_reused()
 
     def _note_reused(self) -> None:
@@ -66,39 +63,46 @@ class FoldRun(Run):
     def _attend(self) -> None:
         assert self._shipment
         with self._shipment.parcel.file, ThreadPoolExecutor(len(self._places), "nblaunch-fold") as pool:
-            list(pool.map(self._work, self._places))
+            for _ in range(2):  # a place that was lost may have left a retry behind for the others
+                list(pool.map(self._work, self._places))
         self._places = []
         if self._shared.interrupts:
             self._state.stop_reason = "interrupt"
+        elif self._queue:
+            self._state.broke = (
+                f"Lost contact with every machine, with {phrases.count(len(self._queue), 'fold')} to go."
+            )
 
     def _work(self, place: Place) -> None:
-        ahead: Supervisor | None = None
+        ahead: Team | None = None
         try:
-            while (fold := self._next_fold()) is not None:
-                for attempt in range(self._options.retries + 1):
-                    if ahead and not ahead.is_intact():
-                        ahead.close()
-                    supervisor = ahead if ahead and ahead.is_running else place(False)
-                    # A TPU replica takes its chip as it starts, so it can't start early.
-                    ahead = place(True) if self._queue and self.plan.accelerator != "tpu" else None
-                    if self._run_fold(fold, attempt, supervisor) or self._shared.interrupts:
-                        break
+            while self._queue and not self._shared.interrupts:
+                if ahead and not ahead.is_intact():
+                    ahead.close()
+                ahead = ahead if ahead and ahead.is_running else place(False)
+                if not ahead or not (turn := self._next_turn()):
+                    return
+                # A TPU replica takes its chip as it starts, so it can't start early.
+                team, ahead = ahead, place(True) if self._queue and self.plan.accelerator != "tpu" else None
+                fold, attempt = turn
+                if not self._run_fold(fold, attempt, team) and attempt < self._options.retries:
+                    self._queue.appendleft((fold, attempt + 1))
         finally:
             if ahead:
                 ahead.close()
 
-    def _next_fold(self) -> int | None:
+    def _next_turn(self) -> tuple[int, int] | None:
         with self._shared.guard:
             return self._queue.popleft() if self._queue and not self._shared.interrupts else None
 
-    def _run_fold(self, fold: int, attempt: int, supervisor: Supervisor) -> bool:
+    def _run_fold(self, fold: int, attempt: int, team: Team) -> bool:
         shipment, options, row = self._shipment, self.plan.options, self._state.ranks[fold]
         assert shipment
         state = RunState(f"fold {fold}", self._options.ranks_per_fold, time.monotonic(), _LAST_LINES)
         state.prompts, row.verdict = self._state.prompts, "running"
         task = events.Task(shipment.parcel, str(self._shared.folder.path), options.debug, fold)
         log_name, echo = functools.partial(_log_name, fold), functools.partial(self._echo, fold, state)
-        session = Session(self._shared, state, supervisor, task, options.timeout, log_name=log_name, echo=echo)
+        session = Session(self._shared, state, team, task, options.timeout, log_name=log_name, echo=echo)
         if attempt:
             with self._shared.guard:
                 why = self._failures[fold].report.splitlines()[0]

@@ -31,11 +31,13 @@ def start_ranks(group: Group, door: socket.socket) -> list[BaseProcess]:
     return list(started.processes)
 
 
-def _torch_rank(rank: int, group: Group, door: socket.socket) -> None:
+def _torch_rank(local_rank: int, group: Group, door: socket.socket) -> None:
     with _reporting(door):
         adopt_surroundings(group)
-        device = torch.device("cuda", rank % group.gpu_count) if group.accelerator == "cuda" else torch.device("cpu")
-        live(rank, group, door, device)
+        device = (
+            torch.device("cuda", local_rank % group.gpu_count) if group.accelerator == "cuda" else torch.device("cpu")
+        )
+        live(group.placement.first_rank + local_rank, group, door, device)
 
 
 def _xla_host(_: int, group: Group, door: socket.socket) -> None:

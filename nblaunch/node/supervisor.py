@@ -19,12 +19,13 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import psutil
-import torch.distributed as dist
 
 from nblaunch import events, system
 from nblaunch.channel import Channel
+from nblaunch.errors import OptionError
 from nblaunch.node import stacks
 from nblaunch.node.backends import start_ranks
+from nblaunch.node.store import listen, serve_store
 from nblaunch.worker.life import CheckIn
 from nblaunch.worker.process import STACK_SIGNAL
 
@@ -74,16 +75,16 @@ class _Supervisor:
         self._awaiting_dump: dict[int, list[Callable[[], object]]] = {}
         self._timers: list[tuple[float, Callable[[], object]]] = []
 
-        listener = _listen(group.port)
-        os.register_at_fork(after_in_child=listener.close)
+        place = group.placement
+        listener = listen(place.address, place.port) if place.hosts_store else None
+        self._port = listener.getsockname()[1] if listener else place.port
+        if listener:
+            os.register_at_fork(after_in_child=listener.close)
         self._door, far = Channel.pair()
         with socket.socket(fileno=far.detach()) as door:
-            self._children = start_ranks(group._replace(port=listener.getsockname()[1]), door)
+            self._children = start_ranks(group._replace(placement=place._replace(port=self._port)), door)
         # These start threads, so they come after the ranks are forked.
-        host, port = listener.getsockname()
-        self._store = dist.TCPStore(
-            host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
+        self._store = listener and serve_store(listener)
         outbox.start()
 
         self._selector = selectors.DefaultSelector()
@@ -112,14 +113,14 @@ class _Supervisor:
 
     def _obey(self, rank: int | None, command: Any) -> None:
         if rank is None:
-            for each in range(self._size):
+            for each in self._members:
                 self._obey(each, command)
         elif rank not in self._exited:
             member = self._members[rank]
             match command:
-                case events.Interrupt():
+                case events.Interrupt(number):
                     # With a signal pending, the main thread might not get this one, and would sleep through it.
-                    self._after_dump(member, lambda: system.signal_group(member.process_group, signal.SIGINT))
+                    self._after_dump(member, lambda: system.signal_group(member.process_group, number))
                 case events.Kill():
                     system.signal_group(member.process_group, signal.SIGKILL)
                 case events.DumpStack():
@@ -165,7 +166,7 @@ class _Supervisor:
         os.set_blocking(member.output.fileno(), False)
         self._watch_output(member)
         self._selector.register(member.channel, selectors.EVENT_READ, lambda: self._on_event(member))
-        self._outbox.put(member.rank, events.Joined(member.pid, member.process_group))
+        self._outbox.put(member.rank, events.Joined(member.pid, member.process_group, self._port))
 
     def _on_child_end(self, child: Any) -> None:
         self._selector.unregister(child.sentinel)
@@ -235,16 +236,6 @@ def _wait_for_exit(pid: int) -> None:
             time.sleep(0.0005)
 
 
-def _listen(port: int) -> socket.socket:
-    # TCPStore would listen on every interface.
-    try:
-        return socket.create_server(("127.0.0.1", port), backlog=1024)
-    except OSError as error:
-        raise ChildProcessError(
-            f"Port {port} can't be used ({error.strerror}). Leave use_port out to get a free one."
-        ) from None
-
-
 def _end_descendants() -> None:
     with contextlib.suppress(ChildProcessError):
         while True:
@@ -273,7 +264,7 @@ def main(descriptor: int) -> NoReturn:
         _Supervisor(notebook, outbox, group).run()
     except EOFError:
         pass
-    except ChildProcessError as error:
+    except (ChildProcessError, OptionError) as error:
         outbox.put(None, events.Broke(str(error)))
     except BaseException:
         outbox.put(None, events.Broke(f"The ranks' supervisor failed:\n{traceback.format_exc()}"))

@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import sys
 
-from nblaunch.events import Group
+from nblaunch.events import Group, Placement
 from nblaunch.modules import file_of, notebook_sources, running_shell, users_module_names
+from nblaunch.planning.network import interface_towards
 from nblaunch.planning.plan import Plan
 from nblaunch.system import usable_cores
 
@@ -18,18 +19,19 @@ def notebook_environment(plan: Plan) -> dict[str, str]:
     return {**os.environ, **(plan.options.env or {})}
 
 
-def describe_group(plan: Plan) -> Group:
+def describe_group(plan: Plan, attempt: int = 0) -> Group:
     environment = notebook_environment(plan)
     threads = _threads(plan, environment)
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    placement = plan.placement or Placement(plan.num_processes, port=plan.options.use_port)
+    interface = interface_towards(placement.address)
     environment = {
         "OMP_NUM_THREADS": str(threads),
-        "GLOO_SOCKET_IFNAME": loopback,
-        "NCCL_SOCKET_IFNAME": loopback,
+        "GLOO_SOCKET_IFNAME": interface,
+        "NCCL_SOCKET_IFNAME": interface,
         "ACCELERATE_MIXED_PRECISION": "no",
         **environment,
         "TORCHELASTIC_MAX_RESTARTS": str(plan.options.max_restarts),
-        "TORCHELASTIC_RESTART_COUNT": "0",
+        "TORCHELASTIC_RESTART_COUNT": str(attempt),
         "TORCHELASTIC_USE_AGENT_STORE": "True",
     }
     if plan.options.mixed_precision != "no":
@@ -42,7 +44,7 @@ def describe_group(plan: Plan) -> Group:
         start_method=plan.start_method,
         gpu_count=len(plan.devices),
         threads=threads,
-        port=plan.options.use_port,
+        placement=placement,
         environment=environment,
         folder=os.getcwd(),
         import_path=list(map(str, sys.path)),

@@ -5,6 +5,8 @@ from __future__ import annotations
 import difflib
 import operator
 import os
+import re
+import shlex
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -69,6 +71,27 @@ def _variables(value: Any) -> dict[str, str]:
     return variables
 
 
+def _settings(value: Any) -> dict[str, str]:
+    return _variables(value.split(",") if isinstance(value, str) else value)
+
+
+def _hosts(value: Any) -> tuple[str, ...]:
+    hosts = value.replace(",", " ").split() if isinstance(value, str) else value
+    if (
+        not isinstance(hosts, (list, tuple))
+        or not hosts
+        or not all(re.fullmatch(r"[^\s-]\S*", str(each)) for each in hosts)
+    ):
+        raise ValueError("a list of the names that you give to ssh, such as ['gpu1', 'me@gpu2']")
+    return tuple(map(str, hosts))
+
+
+def _slurm(value: Any) -> tuple[str, ...] | None:
+    if not isinstance(value, (bool, str)):
+        raise ValueError("True, or Slurm's options such as '--nodes=2 --partition=gpu'")
+    return tuple(shlex.split(value)) if isinstance(value, str) else () if value else None
+
+
 def _folder(value: Any) -> str:
     if not isinstance(value, (str, os.PathLike)):
         raise ValueError("the path of a folder")
@@ -85,13 +108,13 @@ class Options:
     num_processes: int | None = _option(None, _whole(1, MOST_RANKS), "how many ranks to run", "N")
     mixed_precision: str = _option("no", _one_of("no", "fp16", "bf16", "fp8"), "no, fp16, bf16 or fp8", "MODE")
     use_port: int = _option(0, _whole(0, 65535), "the store's port; by default a free one", "PORT")
-    master_addr: str = _option("127.0.0.1", str)
-    node_rank: int = _option(0, _whole(0, 65535))
-    num_nodes: int = _option(1, _whole(1, 65535))
-    rdzv_backend: str = _option("static", str)
-    rdzv_endpoint: str = _option("", str)
-    rdzv_conf: dict[str, Any] | None = _option(None, dict)
-    rdzv_id: str = _option("none", str)
+    master_addr: str = _option("127.0.0.1", str, "the first machine's address", "ADDRESS")
+    node_rank: int = _option(0, _whole(0, 65535), "which of the machines this is, from 0", "N")
+    num_nodes: int = _option(1, _whole(1, 65535), "how many machines each run this launch", "N")
+    rdzv_backend: str = _option("static", _one_of("static", "c10d"), "c10d numbers machines as they come", "KIND")
+    rdzv_endpoint: str = _option("", str, "in place of the address and port", "HOST:PORT")
+    rdzv_conf: dict[str, str] | None = _option(None, _settings, "timeout=S: how long to wait for machines", "KEY=VALUE")
+    rdzv_id: str = _option("none", str, "tells this job from others that meet in the same place", "NAME")
     max_restarts: int = _option(0, _whole(0, 10_000), "start the ranks again after a failure, up to N times", "N")
     monitor_interval: float = _option(0.1, _seconds)
     log_line_prefix_template: str | None = _option(None, str)
@@ -107,9 +130,21 @@ class Options:
     timeout: float | None = _option(None, _seconds, "stop the run after this many seconds", "S")
     log_dir: str | None = _option(None, _folder, "keep the ranks' logs under this folder", "DIR")
     debug: bool = _option(False, bool, "open pdb in the frame that fails")
-    hosts: Any = _option(None, lambda value: value)
-    slurm: Any = _option(None, lambda value: value)
-    rdzv_dir: str | None = _option(None, _folder)
+    hosts: tuple[str, ...] | None = _option(None, _hosts, "run on these machines, through ssh", "A,B")
+    slurm: tuple[str, ...] | None = _option(None, _slurm, "run in this Slurm allocation, or get one", "OPTIONS")
+    rdzv_dir: str | None = _option(None, _folder, "a shared folder in which machines meet", "DIR")
+
+    def __post_init__(self) -> None:
+        if self.node_rank >= self.num_nodes:
+            raise OptionError(f"node_rank ({self.node_rank}) must be less than num_nodes ({self.num_nodes}).")
+        if (self.hosts is not None) + (self.slurm is not None) + (self.num_nodes > 1) > 1:
+            raise OptionError("Give only one of hosts, slurm and num_nodes.")
+        if self.num_nodes > 1 and self.max_restarts:
+            raise OptionError("max_restarts can't restart machines that were started separately. Use hosts or slurm.")
+
+    @property
+    def is_remote(self) -> bool:
+        return self.hosts is not None or self.slurm is not None
 
 
 @dataclass(frozen=True)
@@ -134,6 +169,8 @@ def split_fold_options(given: Mapping[str, Any]) -> tuple[FoldOptions, dict[str,
     for name, instead in {"num_processes": "num_workers or ranks_per_fold", "max_restarts": "retries"}.items():
         if given.get(name) is not None:
             raise OptionError(f"With folds, use {instead} in place of {name}.")
+    if given.get("num_nodes") not in (None, 1, "1"):
+        raise OptionError("To spread folds over machines, use hosts or slurm in place of num_nodes.")
     if given.get("use_port"):
         raise OptionError("Folds run side by side, so they can't share use_port.")
     own = {name: value for name, value in given.items() if name in FOLD_NAMES or name not in NAMES}

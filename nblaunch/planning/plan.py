@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from nblaunch import phrases
 from nblaunch.errors import OptionError
+from nblaunch.events import Placement
 from nblaunch.planning.hardware import Hardware
 from nblaunch.planning.options import Options
 
@@ -22,7 +23,12 @@ class Plan:
     num_processes: int
     devices: tuple[int, ...]
     options: Options
+    placement: Placement | None = None  # on one of several machines
     neighbours: int | None = None  # for a fold: how many others run beside it
+
+    @property
+    def world_size(self) -> int:
+        return self.placement.world_size if self.placement else self.num_processes
 
     @property
     def shares_gpus(self) -> bool:
@@ -46,11 +52,13 @@ class Plan:
         ]
 
     def __repr__(self) -> str:
-        return f"{phrases.count(self.num_processes, 'rank')} {self.where} ({self.backend}, {self.start_method})"
+        machines = (
+            f" of {self.placement.node_count} machines" if self.placement and self.placement.node_count > 1 else ""
+        )
+        return f"{phrases.count(self.world_size, 'rank')} {self.where}{machines} ({self.backend}, {self.start_method})"
 
 
 def make_plan(options: Options, hardware: Hardware, environment: Mapping[str, str], platform: str) -> Plan:
-    _refuse_several_machines(options)
     colab_node = bool(environment.get("COLAB_TPU_ADDR"))
     accelerator = options.accelerator
     if accelerator == "auto":
@@ -69,15 +77,6 @@ def make_plan(options: Options, hardware: Hardware, environment: Mapping[str, st
 
     default = "fork" if colab_node and accelerator == "tpu" else "spawn" if platform == "darwin" else "forkserver"
     return Plan(accelerator, options.start_method or default, count, devices, options)
-
-
-def _refuse_several_machines(options: Options) -> None:
-    if options.node_rank >= options.num_nodes:
-        raise OptionError(f"node_rank ({options.node_rank}) must be less than num_nodes ({options.num_nodes}).")
-    asked = [name for name in ("hosts", "slurm", "rdzv_dir") if getattr(options, name)]
-    if options.num_nodes > 1 or asked:
-        name = asked[0] if asked else "num_nodes"
-        raise OptionError(f"`{name}` asks for several machines, and this version of nblaunch runs on one.")
 
 
 def _gpus(options: Options, present: int) -> tuple[int, ...]:

@@ -73,7 +73,7 @@ def headline(state: RunState, timeout_s: float | None) -> str:
     if state.stop_reason == "timeout":
         return f"The run was stopped at its timeout of {timeout_s:g} s."
     rank = culprit(state)
-    if rank is None or (state.broke and not rank.raised):
+    if rank is None or (state.broke and rank.status != "failed"):
         return state.broke or "The run was stopped."
     if rank.succeeded:
         waiting = [each for each in state.ranks if each.raised]
@@ -85,7 +85,7 @@ def headline(state: RunState, timeout_s: float | None) -> str:
 def explain(state: RunState, timeout_s: float | None, gpu_held: str) -> str:
     """The headline and the evidence, in colour."""
     rank = culprit(state)
-    if state.stop_reason == "timeout" or rank is None:
+    if state.stop_reason == "timeout" or rank is None or (state.broke and rank.status != "failed"):
         lines = ["" if state.broke else whereabouts(state)]
     elif rank.succeeded:
         lines = list(_details(next(each for each in state.ranks if each.raised)))
@@ -124,7 +124,7 @@ def _details(rank: RankState) -> Iterator[str]:
 def whereabouts(state: RunState) -> str:
     """Which ranks are on which line."""
     lines = []
-    for ranks in _grouped(state.ranks, _position):
+    for ranks in _grouped(state.own_ranks, _position):
         position = _position(ranks[0])
         if isinstance(position, str):
             lines.append(f"{_names(ranks)}: {position}")

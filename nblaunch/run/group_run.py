@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
 from typing import Any
 
 from nblaunch import events, phrases
 from nblaunch.errors import LaunchError
 from nblaunch.run import diagnosis
 from nblaunch.run.handle import Failure, Run, Setting
-from nblaunch.run.servers import Supervisor
 from nblaunch.run.session import Session
+from nblaunch.run.supervisors import Team
 from nblaunch.shipping.outbound import Shipment
 from nblaunch.shipping.parcel import OBJECT_GROWTH, fits_in_memory
 from nblaunch.shipping.randomness import restore_random_state
@@ -24,13 +23,11 @@ class GroupRun(Run):
         self,
         setting: Setting,
         shipment: Shipment,
-        start_attempt: Callable[[int], Supervisor],
         stay: events.Stay | None = None,
     ) -> None:
         super().__init__(setting)
         self._shipment: Shipment | None = shipment
         self._task = events.Task(shipment.parcel, str(self._shared.folder.path), self.plan.options.debug, stay=stay)
-        self._start_attempt = start_attempt
         self._replies: dict[int, events.Parcel] = {}
         self._errors: dict[int | None, BaseException | None] = {}
 
@@ -38,7 +35,7 @@ class GroupRun(Run):
         state, options, announcement = self._state, self.plan.options, ""
         with self._task.shipment.file:
             for attempt in range(options.max_restarts + 1):
-                session = Session(self._shared, state, self._start_attempt(attempt), self._task, options.timeout)
+                session = Session(self._shared, state, self._start_team(attempt), self._task, options.timeout)
                 with self._shared.guard:
                     for rank in state.ranks if announcement else ():
                         session.write(rank.rank, f"--- {announcement}\n".encode(), time.monotonic())
@@ -50,6 +47,9 @@ class GroupRun(Run):
                     why = self._shared.secrets.hide(diagnosis.headline(state, None))
                     state.note(announcement := f"Restart {attempt + 1} of {options.max_restarts}, after {why}")
                     state.restart()
+
+    def _start_team(self, attempt: int) -> Team:
+        return self._machines.start_team(attempt)
 
     def _failure(self) -> Failure | None:
         if self._state.status == "done":
@@ -71,7 +71,6 @@ class GroupRun(Run):
                 "kept until the next launch: free some memory, and call nblaunch.last_run().wait()."
             )
         self._shipment = None
-        del self._start_attempt
         self._take({rank: self._receive(replies.pop(rank), shipment) for rank in sorted(replies)}, shipment)
 
     def _receive(self, reply: events.Parcel, shipment: Shipment) -> Receipt:
@@ -96,14 +95,16 @@ class GroupRun(Run):
             )
 
     def _gather(self, cell: Cell, namespace: dict[str, Any], receipts: dict[int, Receipt]) -> None:
-        ranks = range(len(self._state.ranks))
-        gathered = [receipts[rank].gathered if rank in receipts else {} for rank in ranks]
+        ranks = [rank.rank for rank in self._state.own_ranks]
+        gathered = {rank: receipts[rank].gathered if rank in receipts else {} for rank in ranks}
         for name in cell.gather:
             missing = [rank for rank in ranks if name not in gathered[rank]]
             if len(missing) < len(ranks):
-                namespace[name] = [each.get(name) for each in gathered]
+                namespace[name] = [each.get(name) for each in gathered.values()]
             if 0 < len(missing) < len(ranks) or (missing and self._state.status == "done"):
                 outcome = "has None there" if len(missing) < len(ranks) else "wasn't gathered"
                 self._state.note(f"`{name}` didn't come from {phrases.ranks(missing)}, so it {outcome}.")
-        if 0 not in receipts and self._state.running_since:
-            self._state.note("Rank 0 couldn't answer, so the notebook's variables are as they were before the cell.")
+        if ranks[0] not in receipts and self._state.running_since:
+            self._state.note(
+                f"Rank {ranks[0]} couldn't answer, so the notebook's variables are as they were before the cell."
+            )

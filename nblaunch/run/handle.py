@@ -16,6 +16,7 @@ from nblaunch import events
 from nblaunch.errors import LaunchError, shown_as
 from nblaunch.planning.plan import Plan
 from nblaunch.run import diagnosis
+from nblaunch.run.machines import Machines
 from nblaunch.run.session import Shared
 from nblaunch.run.state import PendingPrompt, Phase, RunState
 from nblaunch.run.tracebacks import PLAIN, RED, without_colour
@@ -44,6 +45,7 @@ class Setting(NamedTuple):
     shared: Shared
     view: View
     gpu_held: str
+    machines: Machines
 
 
 class Failure(NamedTuple):
@@ -56,7 +58,7 @@ class Run(abc.ABC):
     """One launch, running or ended."""
 
     def __init__(self, setting: Setting) -> None:
-        self.plan, self._state, self._shared, self._view, self._gpu_held = setting
+        self.plan, self._state, self._shared, self._view, self._gpu_held, self._machines = setting
         self._results: Any = [None] * len(self._state.ranks)
         self._changed: Mapping[str, Any] = {}
         self._thread = threading.Thread(target=self._live, name="nblaunch-run", daemon=True)
@@ -142,6 +144,11 @@ class Run(abc.ABC):
             raise shown_as(error, f"{RED}LaunchError{PLAIN}: {hide(failure.report)}") from failure.cause
         return self._results
 
+    def _pass_on(self, number: int) -> None:
+        """Stop the ranks with this signal. It is safe in a signal handler."""
+        self._shared.signal = number
+        self._shared.interrupts += 1
+
     def _start_in_background(self) -> None:
         def interrupt(*_: object) -> None:
             self._shared.interrupts += not self.done
@@ -162,7 +169,8 @@ class Run(abc.ABC):
     def _live(self) -> None:
         state, folder = self._state, self._shared.folder
         try:
-            self._attend()
+            with self._machines.attending(state, self._shared):
+                self._attend()
         except BaseException:
             state.broke = f"nblaunch failed while attending the run:\n{traceback.format_exc()}"
         finally:

@@ -9,25 +9,36 @@ from typing import Any
 
 from nblaunch import events, phrases
 from nblaunch.errors import OptionError
-from nblaunch.node.interpreter import Warmth
 from nblaunch.planning.options import Options
 from nblaunch.planning.plan import Plan
 from nblaunch.run.group_run import GroupRun
 from nblaunch.run.handle import Setting
-from nblaunch.run.servers import Supervisor, start_group
+from nblaunch.run.machines import Machines
+from nblaunch.run.supervisors import Team
 from nblaunch.shipping.ledger import Ledger
 from nblaunch.shipping.outbound import Shipment
 from nblaunch.shipping.randomness import restore_random_state
 from nblaunch.shipping.receipt import Receipt, receive
 
 _STOP = "`%distributed stop` ends them and brings back what rank 0 holds."
-_FIXED_AT_START = ("num_processes", "accelerator", "devices", "start_method", "mixed_precision", "use_port")
+_FIXED_AT_START = (
+    "num_processes",
+    "accelerator",
+    "devices",
+    "start_method",
+    "mixed_precision",
+    "use_port",
+    "hosts",
+    "slurm",
+)
 
 
 class KeptRanks:
-    def __init__(self, plan: Plan, namespace: dict[str, Any]) -> None:
-        self.plan, self.ledger = plan, Ledger(namespace)
-        self.supervisor: Supervisor | None = None
+    def __init__(self, machines: Machines, namespace: dict[str, Any]) -> None:
+        plan = machines.plan
+        self.plan, self.machines, self.ledger = plan, machines, Ledger(namespace)
+        machines.outlives_runs = True
+        self.team: Team | None = None
         self.has_run = self.cut_short = False
         self.unfit = ""
         self._environment, self._folder = self._notebook_environment(plan.options), os.getcwd()
@@ -46,14 +57,14 @@ class KeptRanks:
 
     def obstacle(self) -> str:
         """Why no cell can run on them, if that is so."""
-        if self.supervisor and not self.supervisor.is_intact():
-            gone = phrases.ranks(self.supervisor.exited) if self.supervisor.exited else "their supervisor"
+        if self.team and not self.team.is_intact():
+            gone = phrases.ranks(self.team.exited) if self.team.exited else "their supervisor"
             return f"{gone} died"
         return f"a cell was cut short, and {self.unfit}" if self.cut_short and self.unfit else ""
 
     def can_answer(self) -> bool:
         self.obstacle()
-        return self.supervisor is not None and self.supervisor.is_running and 0 not in self.supervisor.exited
+        return self.team is not None and self.team.is_running and 0 not in self.team.exited
 
     def refuse_if_broken(self) -> None:
         if obstacle := self.obstacle():
@@ -65,15 +76,12 @@ class KeptRanks:
         variables = {name: now.get(name) for name in before.keys() | now.keys() if before.get(name) != now.get(name)}
         moved, self._folder = os.getcwd() != self._folder, os.getcwd()
         return events.Stay(
-            last, self.cut_short and not last, variables, self._folder if moved else None, list(map(str, sys.path))
+            last,
+            self.cut_short and not last,
+            variables,
+            self._folder if moved and not self.plan.options.is_remote else None,
+            list(map(str, sys.path)),
         )
-
-    def start(self, group: events.Group, warmth: Warmth) -> None:
-        self._origin = group, warmth
-
-    def connect(self) -> Supervisor:
-        self.supervisor = self.supervisor or start_group(*self._origin)
-        return self.supervisor
 
     def describe(self) -> str:
         lines = [f"Kept: {self.plan}."]
@@ -86,16 +94,22 @@ class KeptRanks:
         return "\n".join(lines)
 
     def end(self) -> None:
-        if self.supervisor:
-            self.supervisor.close(wait=True)
+        if self.team:
+            self.team.close(wait=True)
+        self.machines.close()
         del self.ledger  # a traceback may hold us for long yet
 
 
 class KeptRun(GroupRun):
     def __init__(self, setting: Setting, shipment: Shipment, kept: KeptRanks, last: bool) -> None:
-        super().__init__(setting, shipment, lambda _: kept.connect(), kept.stay(setting.plan.options, last))
+        super().__init__(setting, shipment, kept.stay(setting.plan.options, last))
         self._kept: KeptRanks | None = kept
         self._is_last = last
+
+    def _start_team(self, attempt: int) -> Team:
+        assert self._kept
+        self._kept.team = self._kept.team or super()._start_team(attempt)
+        return self._kept.team
 
     def _receive(self, reply: events.Parcel, shipment: Shipment) -> Receipt:
         assert self._kept

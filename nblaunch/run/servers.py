@@ -5,12 +5,9 @@ from __future__ import annotations
 import contextlib
 import io
 import os
-import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -19,82 +16,23 @@ from nblaunch import events
 from nblaunch.channel import Channel
 from nblaunch.modules import file_of, is_library_path, running_shell
 from nblaunch.node.interpreter import Warmth, command
+from nblaunch.run.supervisors import Supervisor, Team
 from nblaunch.shipping.history import libraries_in_use
-from nblaunch.system import anonymous_file, signal_group
+from nblaunch.system import anonymous_file
 
 _SUPERVISOR = "nblaunch.node.supervisor"
 
 
-@dataclass
-class Supervisor:
-    channel: Channel
-    errors: io.FileIO  # what it printed before any rank could capture it
-    reap: Callable[[], object] = lambda: None
-    joined: dict[int, events.Joined] = field(default_factory=dict)
-    exited: dict[int, events.Exited] = field(default_factory=dict)
-    _backlog: list[tuple[Any, object]] = field(default_factory=list)
-    _has_ended: bool = False
-
-    def send(self, rank: int | None, command: object) -> None:
-        self.channel.send((rank, command))
-
-    def receive(self, timeout_s: float) -> list[tuple[Any, object]]:
-        batch, self._backlog = self._backlog, []
-        return batch or (self._read() if self.channel.readable(timeout_s) else [])
-
-    def _read(self) -> list[tuple[Any, object]]:
-        try:
-            batch: list[tuple[Any, object]] = self.channel.receive()
-        except EOFError:
-            if not self._has_ended:  # it was killed, and couldn't end what its ranks had started
-                for rank in self.joined.keys() - self.exited.keys():
-                    signal_group(self.joined[rank].process_group, signal.SIGKILL)
-            self._has_ended = True
-            raise
-        self.joined.update((rank, event) for rank, event in batch if isinstance(event, events.Joined))
-        self.exited.update((rank, event) for rank, event in batch if isinstance(event, events.Exited))
-        self._has_ended |= any(isinstance(event, (events.Broke, events.Closed)) for _, event in batch)
-        return batch
-
-    @property
-    def is_running(self) -> bool:
-        return not (self.channel.closed or self._has_ended)
-
-    def is_intact(self) -> bool:
-        """For one that has been left alone: whether it and all its ranks are still there."""
-        with contextlib.suppress(EOFError):
-            while self.is_running and self.channel.readable():
-                self._backlog += self._read()
-        return self.is_running and not self.exited
-
-    def last_words(self) -> str:
-        size = os.fstat(self.errors.fileno()).st_size
-        return os.pread(self.errors.fileno(), 2000, max(0, size - 2000)).decode(errors="replace").strip()
-
-    def close(self, wait: bool = False) -> None:
-        """The supervisor then ends whatever is left."""
-        if wait and self.is_running:
-            self.channel.finish_sending()
-            with contextlib.suppress(EOFError):
-                while self.is_running:
-                    self._read()
-        self.channel.close()
-        self.errors.close()
-        with contextlib.suppress(ChildProcessError):
-            reap, self.reap = self.reap, lambda: None
-            reap()
-
-
-def _start_interpreter(
-    module: str, warmth: Warmth, errors: io.FileIO, *arguments: object
+def start_interpreter(
+    module: str, path: list[str], environment: dict[str, str], errors: io.FileIO, *arguments: object
 ) -> tuple[Channel, subprocess.Popen[bytes]]:
     near, far = Channel.pair()
     with contextlib.closing(far):
         return (
             near,
             subprocess.Popen(
-                command(module, warmth.library_path, far.fileno(), *arguments),
-                env=warmth.environment,
+                command(module, path, far.fileno(), *arguments),
+                env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=errors,
                 stderr=errors,
@@ -115,7 +53,7 @@ class _ForkServer:
         self._reloads = 0
 
     def warmth(self, environment: dict[str, str], namespace: dict[str, Any]) -> Warmth:
-        libraries, path = libraries_in_use(namespace), _library_path()
+        libraries, path = libraries_in_use(namespace), library_path()
         for name in libraries:
             spec = sys.modules[name].__spec__  # importlib.reload() makes a new one
             self._reloads += self._library_specs.get(name, spec) is not spec
@@ -130,7 +68,9 @@ class _ForkServer:
                 self.stop()
                 self._errors = anonymous_file()
                 tied = threading.current_thread() is threading.main_thread()  # the tie is to the calling thread
-                self._channel, self._process = _start_interpreter("nblaunch.node.server", warmth, self._errors, tied)
+                self._channel, self._process = start_interpreter(
+                    "nblaunch.node.server", warmth.library_path, warmth.environment, self._errors, tied
+                )
             if warmth != self._asked_for:
                 self._channel.send(warmth)
                 self._asked_for = warmth
@@ -156,7 +96,7 @@ server = _ForkServer()
 os.register_at_fork(after_in_child=server.__init__)  # type: ignore[misc]
 
 
-def _library_path() -> list[str]:
+def library_path() -> list[str]:
     """The import path without the user's own folders. nblaunch's comes last, as it may be one of them."""
     wanted = set(os.environ.get("PYTHONPATH", "").split(os.pathsep))
     if torch_file := file_of(sys.modules.get("torch")):
@@ -168,7 +108,12 @@ def _library_path() -> list[str]:
     ]
 
 
-def start_group(group: events.Group, warmth: Warmth) -> Supervisor:
+def start_group(group: events.Group, warmth: Warmth) -> Team:
+    first = group.placement.first_rank
+    return Team().add(supervise(group, warmth), range(first, first + group.size))
+
+
+def supervise(group: events.Group, warmth: Warmth) -> Supervisor:
     supervisor = _start_supervisor(group.start_method, warmth)
     supervisor.channel.send(group)
     return supervisor
@@ -179,7 +124,7 @@ def _start_supervisor(start_method: str, warmth: Warmth) -> Supervisor:
         return server.fork(warmth)
     errors = anonymous_file()
     if start_method == "spawn":
-        channel, process = _start_interpreter(_SUPERVISOR, warmth, errors)
+        channel, process = start_interpreter(_SUPERVISOR, warmth.library_path, warmth.environment, errors)
         return Supervisor(channel, errors, process.wait)
     return _fork_this_process(errors)
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import codecs
 import functools
+import signal
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -19,9 +20,9 @@ from nblaunch.run.folder import RunFolder
 from nblaunch.run.locks import Locks
 from nblaunch.run.meetings import Meetings
 from nblaunch.run.secrets import Secrets
-from nblaunch.run.servers import Supervisor
 from nblaunch.run.state import PendingPrompt, Phase, RunState
 from nblaunch.run.stopping import Stopping
+from nblaunch.run.supervisors import Team
 
 _TICK_S = 0.05
 
@@ -34,6 +35,7 @@ class Shared:
     secrets: Secrets
     guard: threading.RLock = field(default_factory=threading.RLock)  # of every state
     interrupts: int = 0
+    signal: int = signal.SIGINT  # what an interrupt sends to the ranks
     locks: Locks = field(default_factory=Locks)
     sessions: list[Session] = field(default_factory=list)
 
@@ -43,7 +45,7 @@ class Session:
         self,
         shared: Shared,
         state: RunState,
-        supervisor: Supervisor,
+        team: Team,
         task: events.Task,
         timeout_s: float | None,
         *,
@@ -53,7 +55,7 @@ class Session:
         """`echo` gets each event too, and each piece of output as text."""
         self.state = state
         self.replies: dict[int, events.Parcel] = {}
-        self._shared, self._supervisor, self._task = shared, supervisor, task
+        self._shared, self._team, self._task = shared, team, task
         self._log_name, self._echo = log_name, echo
         self._stays = task.stay is not None and not task.stay.last
         self._stopping = Stopping(state, timeout_s, keeps_ranks=self._stays)
@@ -64,7 +66,7 @@ class Session:
     def send(self, commands: Iterable[tuple[int | None, object]]) -> None:
         with self._shared.guard:
             for rank, command in commands if self in self._shared.sessions else ():
-                self._supervisor.send(rank, command)
+                self._team.send(rank, command)
 
     def write(self, rank: int, data: bytes, now: float, final: bool = False) -> None:
         name, decoded = self._log_name(rank), self._decoders[rank].decode(data, final)
@@ -78,22 +80,20 @@ class Session:
         shared = self._shared
         shared.sessions.append(self)
         try:
-            for rank in self._supervisor.exited:  # of kept ranks, before this task
+            for rank in self._team.exited:  # of kept ranks, before this task
                 self.state.ranks[rank].killed = True
-            self._take([*self._supervisor.joined.items(), *self._supervisor.exited.items()])
+            self._take([*self._team.joined.items(), *self._team.exited.items()])
             while not self._is_over():
-                self._take(self._supervisor.receive(_TICK_S))
-        except EOFError:
-            self.state.broke = self.state.broke or "The process that starts and watches the ranks died."
+                self._take(self._team.receive(_TICK_S))
         finally:
             with shared.guard:
                 shared.sessions.remove(self)
                 self._wind_up()
-            if not self._stays or self.state.broke:
-                self._supervisor.close()
+            if not self._stays:
+                self._team.close()
 
     def _is_over(self) -> bool:
-        if self._closed or (self._shared.interrupts and not self.has_task):
+        if self._closed or (not self.has_task and (self._shared.interrupts or self.state.failed)):
             return True
         return self._stays and all(rank.replied or rank.phase is Phase.GONE for rank in self.state.ranks)
 
@@ -102,17 +102,17 @@ class Session:
             for rank, event in batch:
                 self._handle(rank, event, time.monotonic())
             if self.has_task:
-                self.send(self._stopping.commands(time.monotonic(), self._shared.interrupts))
-            elif all(rank.joined for rank in self.state.ranks) and not self._shared.interrupts:
+                self.send(self._stopping.commands(time.monotonic(), self._shared.interrupts, self._shared.signal))
+            elif all(rank.joined for rank in self.state.own_ranks) and not (
+                self._shared.interrupts or self.state.failed
+            ):
                 self.has_task = True
                 self.send([(None, self._task)])
 
     def _wind_up(self) -> None:
         state, now = self.state, time.monotonic()
-        if state.broke and not self.has_task:
-            state.broke += f"\n{self._supervisor.last_words()}".rstrip()
         for rank in state.ranks:
-            if rank.phase is not Phase.GONE and (state.broke or not self._stays):
+            if rank.phase is not Phase.GONE and not self._stays:
                 rank.killed = True
                 self._handle(rank.rank, events.Exited(None), now)
             self.write(rank.rank, b"", now, final=True)
@@ -130,7 +130,7 @@ class Session:
                 self._closed = True
                 return None
             case events.Broke(reason):
-                self.state.broke = reason
+                self.state.broke = self.state.broke or reason
                 return None
             case events.Question():
                 self._answer(rank, event)
@@ -140,7 +140,8 @@ class Session:
                 self.send(self._meetings.deposit(rank, shards))
             case events.Replied(reply) if reply:
                 self.replies[rank] = reply
-            case events.Exited():
+            case events.Exited(code):
+                self.state.ranks[rank].killed |= code is None and self.state.broke is not None
                 self.write(rank, b"", now, final=True)
             case events.Displayed(data):
                 hide = self._shared.secrets.hide

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from nblaunch.events import Group
 from nblaunch.node.interpreter import Warmth
-from nblaunch.run.servers import Supervisor, server, start_group
+from nblaunch.run.servers import server, start_group
+from nblaunch.run.supervisors import Team
 
 if TYPE_CHECKING:
     from nblaunch.planning.plan import Plan
@@ -23,10 +24,10 @@ class _Spare:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._plan: Plan | None = None
-        self._ready: tuple[tuple[Group, Warmth], Supervisor] | None = None
+        self._ready: tuple[tuple[Group, Warmth], Team] | None = None
 
     def expect(self, plan: Plan) -> None:
-        holds_something = plan.accelerator == "tpu" or plan.options.use_port or plan.options.env
+        holds_something = plan.accelerator == "tpu" or plan.options.use_port or plan.options.env or plan.placement
         is_cheap = plan.start_method == "forkserver" and plan.num_processes <= _MOST_RANKS
         self._plan = plan if is_cheap and not holds_something else None
 
@@ -45,13 +46,13 @@ class _Spare:
                 self.discard()
                 self._ready = origin, start_group(origin[0]._replace(ahead=True), warmth)
 
-    def take(self, group: Group, warmth: Warmth) -> Supervisor | None:
+    def take(self, group: Group, warmth: Warmth) -> Team | None:
         with self._lock:
             if not self._ready or self._ready[0] != (group, warmth) or not self._ready[1].is_intact():
                 self.discard()
                 return None
-            (_, supervisor), self._ready = self._ready, None
-            return supervisor
+            (_, team), self._ready = self._ready, None
+            return team
 
     def forget(self) -> None:
         self._plan = None

@@ -50,7 +50,9 @@ class RankState:
 
     @property
     def died(self) -> bool:
-        return self.phase is Phase.GONE and not (self.replied or self.raised or self.interrupted or self.killed)
+        return self.phase is Phase.GONE and not (
+            self.verdict or self.replied or self.raised or self.interrupted or self.killed
+        )
 
     @property
     def failed(self) -> bool:
@@ -120,6 +122,15 @@ class RunState:
     @property
     def failed(self) -> bool:
         return self.broke is not None or any(rank.failed for rank in self.ranks)
+
+    @property
+    def own_ranks(self) -> list[RankState]:
+        return [rank for rank in self.ranks if rank.verdict != "elsewhere"]
+
+    def leave_to_other_commands(self, own: range) -> None:
+        for rank in self.ranks:
+            if rank.rank not in own:
+                rank.phase, rank.verdict = Phase.GONE, "elsewhere"
 
     def note(self, text: str) -> None:
         if text not in self.notes:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import signal
 
 from nblaunch import events, phrases
 from nblaunch.run import diagnosis
@@ -13,7 +14,7 @@ Commands = list[tuple[int, object]]
 # After a failure, for ranks that are about to hit the same error.
 SETTLE_S = 0.25
 # For a rank that doesn't answer the interrupt, once no other is still saving. Rank 0 holds the results.
-UNANSWERED_S = 3
+UNANSWERED_S = 4
 UNANSWERED_RANK_ZERO_S = 8
 # For `finally` blocks and exit hooks, when no user is there to interrupt again.
 SAVING_S = 120
@@ -30,8 +31,8 @@ class Stopping:
         self._silence_seen_at = 0.0
         self._silence_reported = True
 
-    def commands(self, now: float, interrupts: int) -> Commands:
-        state = self._state
+    def commands(self, now: float, interrupts: int, number: int = signal.SIGINT) -> Commands:
+        state, self._signal = self._state, number
         alive = [rank for rank in state.ranks if not self._is_through(rank) and not rank.killed]
         if interrupts > 1:
             state.stop_reason = "interrupt"
@@ -53,7 +54,7 @@ class Stopping:
 
     def _reason_to_stop(self, now: float) -> StopReason | None:
         state = self._state
-        if any(rank.failed and now - rank.ended_at >= SETTLE_S for rank in state.ranks):
+        if state.broke or any(rank.failed and now - rank.ended_at >= SETTLE_S for rank in state.ranks):
             return "failure"
         if any(rank.interrupted for rank in state.ranks):
             return "interrupt"
@@ -68,7 +69,7 @@ class Stopping:
         """Each rank is told once. One that hasn't started is told when it has."""
         running = [rank for rank in self._state.ranks if rank.phase is Phase.RUNNING or rank.debugging]
         due: Commands = [
-            (rank.rank, command) for command in (events.DumpStack(), events.Interrupt()) for rank in running
+            (rank.rank, command) for command in (events.DumpStack(), events.Interrupt(self._signal)) for rank in running
         ]
         due += [(rank.rank, events.Release()) for rank in self._state.ranks if self._keeps_ranks and rank.replied]
         fresh = [(rank, command) for rank, command in due if (rank, type(command)) not in self._told]
@@ -89,6 +90,8 @@ class Stopping:
         unanswered = [rank for rank in alive if rank.phase < Phase.UNWINDING]
         others = [rank for rank in unanswered if rank.rank != 0]
         patience_s: float = UNANSWERED_S if others else UNANSWERED_RANK_ZERO_S
+        if self._signal != signal.SIGINT:  # only the script's own handler hears it, and doesn't tell us
+            patience_s = SAVING_S
         if self._keeps_ranks:  # a kill would cost all that they hold
             patience_s = math.inf if self._state.stop_reason == "interrupt" else SAVING_S
         return self._kill(others or unanswered, now) if now - self._last_progress_at > patience_s else []
@@ -101,7 +104,7 @@ class Stopping:
 
     def _watch_silence(self, alive: list[RankState], now: float) -> Commands:
         state = self._state
-        ended = [rank.ended_at for rank in state.ranks if self._is_through(rank)]
+        ended = [rank.ended_at for rank in state.own_ranks if self._is_through(rank)]
         since = max([state.active_at, *ended])
         if since > self._silence_seen_at:
             state.notice, self._silence_reported = "", True

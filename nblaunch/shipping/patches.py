@@ -48,7 +48,7 @@ def assigned_by_notebook(targets: Iterable[Target], namespace: dict[str, Any], b
 
 
 def placed_by_helpers(namespace: dict[str, Any]) -> Iterator[Patch]:
-    """The notebook's functions that something like `@patch` put on imported code. Looking is slow, so it needs a cue."""
+    """The notebook's functions that something like `@patch` put on imported code. The search is slow, hence the cue."""
     if not any(map(_PATCHING.search, notebook_sources())):
         return
     for name, module in list(sys.modules.items()):

@@ -16,6 +16,7 @@ from nblaunch import events
 from nblaunch.shipping.memory import Outgoing
 from nblaunch.shipping.parcel import Reader, file_for, write_parcel
 from nblaunch.shipping.pickler import Pickler
+from nblaunch.worker import across_commands
 from nblaunch.worker.context import Context, current, rank, world_size
 
 T = TypeVar("T")
@@ -32,7 +33,10 @@ def _meet(operation: str, contribution: object = _NOTHING) -> list[Any]:
         return [] if contribution is _NOTHING else [contribution]
     parcel = None if contribution is _NOTHING else _pack(contribution, context)
     with parcel.file if parcel else contextlib.nullcontext():
-        parcels = context.link.ask(events.Meeting(operation, parcel))
+        if context.independent:
+            parcels = across_commands.meet(operation, parcel)
+        else:
+            parcels = context.link.ask(events.Meeting(operation, parcel))
     return [_unpack(each, context, context.device) for each in parcels if each]
 
 
@@ -120,6 +124,7 @@ class NamedLock:
         if depths[self._name] == 1 and (context := current()):
             try:
                 context.link.ask(events.Acquire(self._name))
+                across_commands.acquire(self._name)
             except BaseException:
                 self.__exit__()
                 raise
@@ -127,6 +132,7 @@ class NamedLock:
     def __exit__(self, *_: object) -> None:
         vars(_held)[self._name] -= 1
         if not vars(_held)[self._name] and (context := current()):
+            across_commands.release(self._name)
             context.link.tell(events.Released(self._name))
 
 
@@ -140,11 +146,15 @@ def deposit(shards: object) -> None:
     assert context
     parcel = _pack(shards, context)
     with parcel.file:
-        context.link.tell(events.Deposited(parcel))
+        if context.independent:
+            across_commands.deposit(parcel)
+        else:
+            context.link.tell(events.Deposited(parcel))
 
 
 def collect() -> list[Any]:
     """Every rank's deposit, on the CPU."""
     context = current()
     assert context
-    return [_unpack(each, context, torch.device("cpu")) for each in context.link.ask(events.Collect())]
+    parcels = across_commands.collect() if context.independent else context.link.ask(events.Collect())
+    return [_unpack(each, context, torch.device("cpu")) for each in parcels]

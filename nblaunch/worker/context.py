@@ -28,8 +28,14 @@ class Context:
     device: torch.device
     is_thread: bool  # one of several ranks in its process
     local_rank: int
+    independent: bool  # its notebook or command sees only this machine's ranks
     default_group: DefaultGroup | None = None
     spill_folder: str = ""
+
+    @property
+    def reports(self) -> bool:
+        """Whether the notebook is to hold what this rank holds."""
+        return (self.local_rank if self.independent else self.rank) == 0
 
 
 # XLA replicas may be threads of one process. Threads that the user starts belong to the first.

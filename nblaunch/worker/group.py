@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from nblaunch.events import Group
+from nblaunch.worker.context import note
 
 _init_process_group = dist.init_process_group
 
@@ -22,7 +23,8 @@ _init_process_group = dist.init_process_group
 class DefaultGroup:
     def __init__(self, rank: int, group: Group, device: torch.device) -> None:
         self._rank, self._group, self._device = rank, group, device
-        self._store = dist.TCPStore("127.0.0.1", group.port, is_master=False)
+        self._size = group.placement.world_size
+        self.store = dist.TCPStore(group.placement.address, group.placement.port, is_master=False)
         self._connections: set[tuple[int, int]] = set()
         self._generations = itertools.count()
 
@@ -40,14 +42,14 @@ class DefaultGroup:
         dist.init_process_group = dist.distributed_c10d.init_process_group = init_process_group
 
     def _make(self, backend: str, **options: Any) -> None:
-        store = dist.PrefixStore(f"nblaunch/{next(self._generations)}", self._store)
+        store = dist.PrefixStore(f"nblaunch/{next(self._generations)}", self.store)
         if backend == "nccl":
             options["device_id"] = self._device
         before = _sockets()
-        _init_process_group(backend, store=store, rank=self._rank, world_size=self._group.size, **options)
+        _init_process_group(backend, store=store, rank=self._rank, world_size=self._size, **options)
         self._connections = _sockets() - before if backend != "nccl" else set()
         # Otherwise a rank that ends at once could break a peer's handshake.
-        if store.add("arrived", 1) == self._group.size:
+        if store.add("arrived", 1) == self._size:
             store.set("ready", "")
         store.wait(["ready"])
 
@@ -58,18 +60,25 @@ class DefaultGroup:
             dist.distributed_c10d._abort_process_group() if backend == "nccl" else dist.destroy_process_group()
         self._make(backend)
 
-    def release_peers(self) -> None:
+    def abandon(self) -> None:
+        """From another thread: make a collective return that this rank is stuck in."""
+        self.release_peers(socket.SHUT_RDWR)
+        if dist.is_initialized() and dist.get_backend() == "nccl" and self._size > 1:
+            note("A collective was cut short, so the last optimizer step may have used incomplete gradients.")
+            dist.distributed_c10d._abort_process_group()
+
+    def release_peers(self, how: int = socket.SHUT_WR) -> None:
         """Break our connections, as exiting would, so that ranks waiting for this one in a collective return."""
         for descriptor, _ in self._connections & _sockets():
             with contextlib.suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as connection:
                 connection.getpeername()  # not the listener
-                connection.shutdown(socket.SHUT_WR)
+                connection.shutdown(how)
 
     def _on_users_call(self, backend: str | None = None, rank: int = -1, world_size: int = -1, **options: Any) -> None:
-        if rank not in (-1, self._rank) or world_size not in (-1, self._group.size):
+        if rank not in (-1, self._rank) or world_size not in (-1, self._size):
             raise ValueError(
                 f"init_process_group() was given rank={rank} and world_size={world_size}, but this is rank "
-                f"{self._rank} of {self._group.size}. Leave both out, or use nblaunch.rank() and world_size()."
+                f"{self._rank} of {self._size}. Leave both out, or use nblaunch.rank() and world_size()."
             )
         chosen = str(backend or self._group.backend).lower()
         if "nccl" in chosen and self._group.backend == "gloo":

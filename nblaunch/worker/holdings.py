@@ -34,7 +34,7 @@ class Holdings:
         self._objects.update(arrival.objects)
         self._parameters.update(slots_of(arrival.objects.values()))
         context_names = self._define_context_names(task.fold)
-        if self._context.rank == 0:
+        if self._context.reports:
             self._baseline = self._baseline or Baseline(self._namespace, arrival.memory)
             self._baseline.watch(arrival.objects)
             self._agree_on(self._baseline, [*arrival.delivered, *context_names], arrival.updated)
@@ -71,7 +71,7 @@ class Holdings:
         joins = not stays or (isinstance(work, Cell) and bool(work.out or work.gather))
         variables = [each for _, each in sorted(self._namespace.items())]
         with plain_and_whole(
-            [*self._objects.values(), *variables, value], self._parameters, self._context.rank == 0 or is_asked, joins
+            [*self._objects.values(), *variables, value], self._parameters, self._context.reports or is_asked, joins
         ):
             if isinstance(work, Call):
                 self._add_call(reply, work, value)

@@ -78,7 +78,15 @@ def _check_in(rank: int, group: Group, door: socket.socket, device: torch.device
             sys.modules["__main__"] = main
     near, far = Channel.pair()
     me = context.Context(
-        rank, group.size, Link(near), vars(main), process.unbuffered_text(write_end), device, threaded, rank
+        rank,
+        group.placement.world_size,
+        Link(near),
+        vars(main),
+        process.unbuffered_text(write_end),
+        device,
+        threaded,
+        rank - group.placement.first_rank,
+        group.placement.independent,
     )
     context.enter(me)
     entrance, thread = Channel(os.dup(door.fileno())), threading.get_ident() if threaded else None
@@ -104,6 +112,7 @@ def _get_ready(me: context.Context, group: Group, ranks_in_process: int) -> None
         os.environ.update(_torchrun_variables(me.rank, group))
         _refresh_libraries(me.rank)
         me.default_group = DefaultGroup(me.rank, group, me.device)
+        me.link.unstick_with(me.default_group.abandon)
         if group.backend == "gloo":
             me.default_group.start()
     if group.ahead:
@@ -129,15 +138,19 @@ def _take_device(me: context.Context, group: Group) -> None:
 
 
 def _torchrun_variables(rank: int, group: Group) -> dict[str, str]:
-    return {
-        **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)),
-        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(group.size)),
-        "GROUP_RANK": "0",
-        "GROUP_WORLD_SIZE": "1",
+    place = group.placement
+    variables = {
+        **dict.fromkeys(("RANK", "ROLE_RANK"), rank),
+        **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), place.world_size),
+        "LOCAL_RANK": rank - place.first_rank,
+        "LOCAL_WORLD_SIZE": group.size,
+        "GROUP_RANK": place.node_rank,
+        "GROUP_WORLD_SIZE": place.node_count,
         "ROLE_NAME": "default",
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(group.port),
+        "MASTER_ADDR": place.address,
+        "MASTER_PORT": place.port,
     }
+    return {name: str(value) for name, value in variables.items()}
 
 
 def _refresh_libraries(rank: int) -> None:

@@ -5,16 +5,20 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import itertools
+import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from nblaunch import events
 from nblaunch.channel import Channel
 from nblaunch.modules import is_library_path
 from nblaunch.worker.traces import is_lost_peer
+
+_STUCK_AFTER_S = 2
 
 _links: list[Link] = []
 
@@ -28,6 +32,7 @@ class Link:
         self._in_user_code = False
         self._mid_message = False
         self._interrupt_due = self._was_interrupted = False
+        self._task_count = 0
         _links.append(self)
 
     def tell(self, event: object) -> None:
@@ -64,6 +69,7 @@ class Link:
 
     def start_task(self) -> None:
         """An interrupt that came too late for the task before isn't meant for this one."""
+        self._task_count += 1
         self._interrupt_due = self._was_interrupted = False
 
     def close(self) -> None:
@@ -102,6 +108,25 @@ class Link:
             thread = ctypes.c_ulong(self._thread.ident or 0)
             ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(KeyboardInterrupt))
 
+    def unstick_with(self, abandon_collective: Callable[[], None]) -> None:
+        """Python handles no signal inside a collective, which never returns if a peer's machine or GPU is gone."""
+        if threading.current_thread() is not threading.main_thread():
+            return
+        signals, wakeup = os.pipe()
+        os.set_blocking(wakeup, False)
+        signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+
+        def watch() -> None:
+            while True:
+                if signal.SIGINT in os.read(signals, 512):
+                    task = self._task_count
+                    time.sleep(_STUCK_AFTER_S)
+                    is_unanswered = self._in_user_code and not self._was_interrupted and task == self._task_count
+                    if is_unanswered and signal.getsignal(signal.SIGINT) is _on_interrupt:
+                        abandon_collective()
+
+        threading.Thread(target=watch, name="nblaunch-unstick", daemon=True).start()
+
     def _raise_if_due(self) -> None:
         if self._interrupt_due and self._in_user_code and not self._mid_message:
             self._interrupt_due = False
@@ -118,9 +143,10 @@ def _is_cleaning_up_after_lost_peer() -> bool:
     return not is_library_path(error.__traceback__.tb_frame.f_code.co_filename)
 
 
-def listen_for_interrupts() -> None:
-    def on_interrupt(*_: object) -> None:
-        for link in _links:
-            link.interrupt()
+def _on_interrupt(*_: object) -> None:
+    for link in _links:
+        link.interrupt()
 
-    signal.signal(signal.SIGINT, on_interrupt)
+
+def listen_for_interrupts() -> None:
+    signal.signal(signal.SIGINT, _on_interrupt)

@@ -1,0 +1,3 @@
+from nblaunch.cli import main
+
+main()
