@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
 from importlib import import_module
@@ -38,7 +39,15 @@ def _get_ready(*_: object) -> None:
         with contextlib.suppress(FileNotFoundError):  # the working folder is gone; a launch will say so
             spare.refresh(running_shell().user_ns)
     if "torch" in sys.modules:
-        import_module("nblaunch.magic")
+        _load_the_rest()
+
+
+@functools.cache
+def _load_the_rest() -> None:
+    for name in ("nblaunch.magic", "nblaunch.launcher"):
+        import_module(name)
+    import_module("nblaunch.planning.hardware").detect()
+    import_module("nblaunch.shipping.settings").read_settings()
 
 
 def load_ipython_extension(shell: Any) -> None:

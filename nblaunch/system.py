@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import gc
 import io
 import os
 import signal
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 libc = ctypes.CDLL(None)
@@ -24,6 +26,18 @@ def anonymous_file() -> io.FileIO:
     if hasattr(os, "memfd_create"):
         return io.FileIO(os.memfd_create("nblaunch"), "r+")
     return tempfile.TemporaryFile(buffering=0)
+
+
+@contextlib.contextmanager
+def collection_paused() -> Iterator[None]:
+    """For making many objects that all stay, which Python would otherwise search for garbage again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def die_with_parent() -> None:

@@ -6,6 +6,7 @@ import functools
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -74,34 +75,38 @@ class FoldRun(Run):
             )
 
     def _work(self, place: Place) -> None:
-        ahead: Team | None = None
+        ahead: list[Team] = []
+
+        def start_next() -> None:
+            # A TPU replica takes its chip as it starts, so it can't start early.
+            if self._queue and not ahead and self.plan.accelerator != "tpu":
+                ahead.extend(filter(None, [place(True)]))
+
         try:
             while self._queue and not self._shared.interrupts:
-                if ahead and not ahead.is_intact():
-                    ahead.close()
-                ahead = ahead if ahead and ahead.is_running else place(False)
+                if ahead and not ahead[0].is_intact():
+                    ahead.pop().close()
+                ahead.extend(() if ahead else filter(None, [place(False)]))
                 if not ahead or not (turn := self._next_turn()):
                     return
-                # A TPU replica takes its chip as it starts, so it can't start early.
-                team, ahead = ahead, place(True) if self._queue and self.plan.accelerator != "tpu" else None
                 fold, attempt = turn
-                if not self._run_fold(fold, attempt, team) and attempt < self._options.retries:
+                if not self._run_fold(fold, attempt, ahead.pop(), start_next) and attempt < self._options.retries:
                     self._queue.appendleft((fold, attempt + 1))
         finally:
-            if ahead:
-                ahead.close()
+            for team in ahead:
+                team.close()
 
     def _next_turn(self) -> tuple[int, int] | None:
         with self._shared.guard:
             return self._queue.popleft() if self._queue and not self._shared.interrupts else None
 
-    def _run_fold(self, fold: int, attempt: int, team: Team) -> bool:
+    def _run_fold(self, fold: int, attempt: int, team: Team, when_started: Callable[[], None]) -> bool:
         shipment, options, row = self._shipment, self.plan.options, self._state.ranks[fold]
         assert shipment
         state = RunState(f"fold {fold}", self._options.ranks_per_fold, time.monotonic(), _LAST_LINES)
         state.prompts, row.verdict = self._state.prompts, "running"
         task = events.Task(shipment.parcel, str(self._shared.folder.path), options.debug, fold)
-        log_name, echo = functools.partial(_log_name, fold), functools.partial(self._echo, fold, state)
+        log_name, echo = functools.partial(_log_name, fold), functools.partial(self._echo, fold, state, when_started)
         session = Session(self._shared, state, team, task, options.timeout, log_name=log_name, echo=echo)
         if attempt:
             with self._shared.guard:
@@ -134,7 +139,11 @@ class FoldRun(Run):
             self._failures[fold] = Failure(report, culprit.rank if culprit else None, cause)
             self._state.notice = f"Fold {fold} failed: {report.splitlines()[0]}"
 
-    def _echo(self, fold: int, state: RunState, rank: int, event: object, now: float) -> None:
+    def _echo(
+        self, fold: int, state: RunState, when_started: Callable[[], None], rank: int, event: object, now: float
+    ) -> None:
+        if isinstance(event, events.Started):
+            when_started()
         if rank == 0 and isinstance(event, str):
             self._state.write(fold, event, now)
         elif rank == 0 and isinstance(event, _SHOWN):

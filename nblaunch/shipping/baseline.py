@@ -25,6 +25,7 @@ from nblaunch.shipping.kinds import holds_only_attributes, is_stateful
 from nblaunch.shipping.memory import Block, Extent, Incoming
 from nblaunch.shipping.placeholders import Supplied
 from nblaunch.shipping.returning import ReturningPickler
+from nblaunch.system import collection_paused
 
 # Python adds these to a class or module by itself.
 _BOOKKEEPING = frozenset({"__slotnames__", "__warningregistry__", "__annotations__", "_abc_impl"})
@@ -68,6 +69,7 @@ class Baseline:
         self._tuples: list[Any] = []
         self._watched: dict[int, tuple[Any, tuple[_Aspect, ...], list[Any]]] = {}
 
+    @collection_paused()
     def watch(self, objects: dict[int, Any]) -> None:
         """The caller keeps the objects alive."""
         for number, value in objects.items():
@@ -83,6 +85,7 @@ class Baseline:
             aspects = self._aspects_of(value)
             self._watched[id(value)] = value, aspects, [aspect.remember(self, value) for aspect in aspects]
 
+    @collection_paused()
     def changes(self, skipping: Container[int] = ()) -> list[Change]:
         """What has happened since. An object that can't be updated in place loses its number, and counts as new."""
         self._written = {}
@@ -128,15 +131,14 @@ class Baseline:
         self.numbers.pop(id(value), None)
 
     def _aspects_of(self, value: Any) -> tuple[_Aspect, ...]:
-        cls = type(value)
+        if aspects := self._aspects.get(cls := type(value)):
+            return aspects
         if isinstance(value, torch.Tensor):
             lazy = torch.nn.parameter.is_lazy(value)
             return (_DATA, _GRADIENT, _ATTRIBUTES) if lazy or is_dense(value) else (_STATE,)
         if isinstance(value, np.ndarray):
             return (_STATE,) if not is_dense(value) else (_DATA,) if file_mapping(value) is None else ()
-        if cls not in self._aspects:
-            self._aspects[cls] = _aspects_of_class(cls)
-        return self._aspects[cls]
+        return self._aspects.setdefault(cls, _aspects_of_class(cls))
 
     # Containers and attributes
 
@@ -157,6 +159,10 @@ class Baseline:
     def _remember_mapping(self, mapping: Any) -> dict[Any, Any]:
         return _entries(mapping)
 
+    def _is_untouched(self, before: dict[Any, Any], now: dict[Any, Any]) -> bool:
+        same = self.is_same if self._replaced else operator.is_
+        return len(before) == len(now) and all(map(same, before.values(), now.values())) and all(map(same, before, now))
+
     def _differences(self, before: dict[Any, Any], now: dict[Any, Any]) -> tuple[list[Any], list[Any]]:
         updates = [
             (key, value) for key, value in now.items() if key not in before or not self.is_same(before[key], value)
@@ -164,8 +170,8 @@ class Baseline:
         return updates, [key for key in before if key not in now]
 
     def _compare_mapping(self, mapping: Any, before: dict[Any, Any]) -> Iterator[Change]:
-        now = _entries(mapping)
-        if self._all_same(list(before.values()), now.values()) and self._all_same(list(before), now):
+        now = mapping if type(mapping) is dict else _entries(mapping)
+        if self._is_untouched(before, now):
             return
         kept = [key for key in before if key in now]
         if self._all_same(kept, list(now)[: len(kept)]):
@@ -179,7 +185,9 @@ class Baseline:
     def _compare_attributes(self, value: object, before: tuple[type, dict[str, Any]]) -> Iterator[Change]:
         if type(value) is not before[0]:
             yield Change(changes.set_class, value, (type(value),))
-        updates, removed = self._differences(before[1], attributes_of(value))
+        if self._is_untouched(before[1], now := attributes_of(value)):
+            return
+        updates, removed = self._differences(before[1], now)
         updates = [
             update for update in updates if update[0] not in _BOOKKEEPING and not _is_submodule(value, update[1])
         ]

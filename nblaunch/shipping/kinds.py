@@ -45,13 +45,13 @@ def is_stateful(value: object) -> bool:
     """Libraries' modules, classes and functions don't count: each process has its own."""
     if _is_fixed(type(value)):  # type: ignore[arg-type]
         return False
+    if not isinstance(value, (types.ModuleType, type, types.FunctionType)):
+        return not is_scope(value)
     if isinstance(value, types.ModuleType):
         return is_users_own(value.__name__)
     if isinstance(value, type):
         return is_python_class(value) and (not is_importable(value) or is_users_own(value.__module__))
-    if isinstance(value, types.FunctionType):
-        return not is_importable(value)
-    return not is_scope(value)
+    return not is_importable(value)
 
 
 def is_python_class(cls: type) -> bool:

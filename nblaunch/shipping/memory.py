@@ -20,6 +20,7 @@ import numpy as np
 import torch
 import xxhash
 
+from nblaunch.shipping.pages import map_file
 from nblaunch.system import libc
 
 CPU = "cpu"
@@ -144,8 +145,8 @@ class Incoming:
         self._copy_up_to = copy_up_to
         self._blocks: dict[int, Block] = {}
         if layout.size:
-            self._private = mmap.mmap(file.fileno(), layout.size, access=mmap.ACCESS_COPY)
-            self._pristine = np.frombuffer(mmap.mmap(file.fileno(), layout.size, access=mmap.ACCESS_READ), np.uint8)
+            self._private = map_file(file, layout.size, private=True)
+            self._pristine = map_file(file, layout.size, private=False)
 
     def locate(self, reference: Any) -> tuple[torch.Tensor, int]:
         """For what `refer` gave: bytes that start where their storage does, and the extent's offset in them."""
@@ -166,7 +167,7 @@ class Incoming:
         return data.numpy()[offset : offset + size].data
 
     def _load(self, span: Span) -> Block:
-        data = shared = torch.frombuffer(self._private, dtype=torch.uint8, offset=span.offset, count=span.size)
+        data = shared = torch.from_numpy(self._private[span.offset : span.offset + span.size])
         if span.on_gpu and self.device.type == "cuda":
             data = shared.to(self.device)
         elif span.size <= self._copy_up_to:

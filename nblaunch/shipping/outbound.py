@@ -31,7 +31,7 @@ from nblaunch.shipping.randomness import RandomState, read_random_state
 from nblaunch.shipping.settings import LoggerSetup, read_logger_setups, read_settings
 from nblaunch.shipping.sizes import largest_variables
 from nblaunch.shipping.work import Call, Work
-from nblaunch.system import anonymous_file, free_memory
+from nblaunch.system import anonymous_file, collection_paused, free_memory
 
 _LARGE_BYTES = 100 * 2**20
 
@@ -155,8 +155,15 @@ class _Packer(Pickler):
         names = sorted(self.needs.names, key=lambda name: len(self.needs.names[name]))
         variables = [self._variable(name) for name in names if self._is_available(name)]
         changes = [change for change in self.earlier.changes if change.action is not write_memory]
+        extras = _Step(lambda: (tuple, (tuple(self._extras()),)))
         # The definitions come last because pickling the rest is what finds them.
-        return self.work, variables, changes, _Step(lambda: (list, (list(self._extras()),))), self.definitions
+        return (
+            self.work,
+            tuple(variables),
+            tuple(changes),
+            extras,
+            _Step(lambda: (tuple, (tuple(self.definitions.items()),))),
+        )
 
     def _variable(self, name: str) -> _Step:
         def reduce() -> Any:
@@ -310,6 +317,7 @@ def _shipping_error(culprit: object, path: Path | None, variable: str | None, er
     return ShippingError("\n".join(lines))
 
 
+@collection_paused()
 def ship(
     work: Work, namespace: dict[str, Any], needs: Needs, rank_count: int, earlier: Earlier | None = None
 ) -> Shipment:

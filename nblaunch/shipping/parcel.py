@@ -16,8 +16,9 @@ import torch
 from nblaunch.events import Parcel
 from nblaunch.shipping import placeholders
 from nblaunch.shipping.memory import Incoming, Outgoing, write_extents
+from nblaunch.shipping.pages import reserve_huge_pages
 from nblaunch.shipping.pickler import Pickled
-from nblaunch.system import anonymous_file, free_memory
+from nblaunch.system import anonymous_file, collection_paused, free_memory
 
 _ALWAYS_FITS_BYTES = 16 * 2**20
 _PAGE_BYTES = 4096
@@ -46,6 +47,7 @@ def write_parcel(
 ) -> Parcel:
     layout, writes = memory.lay_out()
     file = open_file(layout.size, sum(len(pickled.body) for pickled in pickles.values()))
+    reserve_huge_pages(file, layout.size)
     with open(file.fileno(), "wb", closefd=False) as writer:
         write_extents(writer, writes)
         index_offset = writer.tell()
@@ -73,6 +75,7 @@ class Reader:
         mapped = shared or not fits_in_memory(layout.size)
         self.memory = Incoming(parcel.file, layout, device or torch.device("cpu"), _PAGE_BYTES if mapped else math.inf)
 
+    @collection_paused()
     def load(self, key: Hashable) -> Any:
         pickled: Pickled = self.pickles.pop(key)
         supplied = {"MEMORY": self.memory, "NAMESPACE": self._namespace}

@@ -58,7 +58,7 @@ def add_write_back(reply: Reply, cell: Cell, baseline: Baseline, value: object) 
     summary.adopted = {number for number, each in reply.numbered.items() if not isinstance(each, tuple)} - temporary
     # With only some changes going back, the notebook's own object might be a stale one to show.
     add_last_value(reply, pickler if cell.out is None else reply.copier(), value)
-    summary.random_state = read_random_state()
+    summary.random_state = read_random_state() if cell.out != () else None
     summary.import_path = [str(entry) for entry in sys.path if entry not in baseline.import_path]
     return found
 
