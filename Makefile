@@ -1,19 +1,38 @@
 PYTHON ?= python3
 VENV := .venv
 XLA := .venv-xla
+COLAB := .venv-colab
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-xla lint bench
+apt = (apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq $(1))
+
+.PHONY: demo test test-xla test-browser test-colab test-cluster lint bench
 
 demo: $(VENV)/ready
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter nbconvert --execute notebooks/quickstart.ipynb \
 		--to markdown --stdout --no-input --log-level WARN --ExecutePreprocessor.timeout=300
 
 test: $(VENV)/ready
-	$(BIN)/python -m pytest -n 2 -m "not xla and not browser"
+	$(BIN)/python -m pytest -n 2 -m "not xla and not browser and not cluster"
 
 test-xla: $(VENV)/ready $(XLA)/ready
-	KERNEL_PYTHON="$(CURDIR)/$(XLA)/bin/python" $(BIN)/python -m pytest -m xla
+	KERNEL_PYTHON="$(CURDIR)/$(XLA)/bin/python" $(BIN)/python -m pytest -n 2 -m xla
+
+test-browser: $(VENV)/ready
+	command -v chromium >/dev/null || $(call apt,chromium)
+	$(BIN)/python -m pytest -n 2 -m browser
+
+test-colab: $(VENV)/ready $(COLAB)/ready
+	command -v chromium >/dev/null || $(call apt,chromium)
+	KERNEL_PYTHON="$(CURDIR)/$(COLAB)/bin/python" LAB_PYTHON="$(CURDIR)/$(COLAB)/bin/python" \
+		$(BIN)/python -m pytest -n 2 -k "not spawn and not Dark" \
+		tests/test_launch.py tests/test_output.py tests/test_failures.py tests/test_kept.py tests/test_browser.py
+
+# It needs root, for the network namespaces.
+test-cluster: $(VENV)/ready
+	(command -v sshd && command -v ssh && command -v slurmd && command -v slurmctld && command -v ip) >/dev/null \
+		|| $(call apt,openssh-server openssh-client slurmd slurmctld slurm-client munge iproute2)
+	$(BIN)/python -m pytest -m cluster
 
 lint: $(VENV)/ready
 	$(BIN)/ruff check .
@@ -37,4 +56,11 @@ $(XLA)/ready: pyproject.toml
 		$(PYTHON) -m venv $(XLA) && $(XLA)/bin/python -m pip install --quiet torch==2.9.0; \
 	fi
 	$(XLA)/bin/python -m pip install --quiet torch_xla==2.9.0 ipykernel -e .
+	touch $@
+
+# nblaunch goes in as a user's would: from a wheel, beside packages that it must leave as they are.
+$(COLAB)/ready: pyproject.toml requirements-colab.txt $(shell find nblaunch -name '*.py' -o -name '*.css')
+	$(PYTHON) -m venv $(COLAB)
+	$(COLAB)/bin/python -m pip install --quiet -r requirements-colab.txt
+	$(COLAB)/bin/python -m pip install --quiet --constraint requirements-colab.txt .
 	touch $@

@@ -12,11 +12,11 @@ if TYPE_CHECKING:
     from nblaunch.extension import load_ipython_extension, unload_ipython_extension
     from nblaunch.launch import last_run
     from nblaunch.launcher import notebook_launcher, plan, run_folds, start
+    from nblaunch.ranks.collectives import all_reduce, barrier, broadcast, gather, lock, rank_zero_first
+    from nblaunch.ranks.context import device, local_rank, log, rank, world_size
     from nblaunch.run.handle import Run
     from nblaunch.training.loaders import split
     from nblaunch.training.prepare import prepare, unwrap
-    from nblaunch.worker.collectives import all_reduce, barrier, broadcast, gather, lock, rank_zero_first
-    from nblaunch.worker.context import device, local_rank, log, rank, world_size
 
 # Names load on first use, so that `import nblaunch` never waits for torch.
 _HOMES = {
@@ -26,8 +26,8 @@ _HOMES = {
     "run.handle": ("Run",),
     "training.loaders": ("split",),
     "training.prepare": ("prepare", "unwrap"),
-    "worker.collectives": ("all_reduce", "barrier", "broadcast", "gather", "lock", "rank_zero_first"),
-    "worker.context": ("device", "local_rank", "log", "rank", "world_size"),
+    "ranks.collectives": ("all_reduce", "barrier", "broadcast", "gather", "lock", "rank_zero_first"),
+    "ranks.context": ("device", "local_rank", "log", "rank", "world_size"),
 }
 
 __all__ = [

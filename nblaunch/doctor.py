@@ -21,10 +21,10 @@ from nblaunch.launch import launch, machines_for, plan_here
 from nblaunch.planning import obstacles
 from nblaunch.planning.hardware import Hardware, detect
 from nblaunch.planning.options import parse_options
+from nblaunch.ranks import context
 from nblaunch.shipping.outbound import Needs
 from nblaunch.shipping.work import Call
 from nblaunch.system import free_memory, usable_cores
-from nblaunch.worker import context
 
 _PACKAGES = ("nblaunch", "torch", "torch_xla", "cloudpickle", "ipython", "ipywidgets")
 _SIZES = (2**10, 2**20, 2**24)

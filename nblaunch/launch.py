@@ -22,6 +22,7 @@ from nblaunch.planning import obstacles
 from nblaunch.planning.hardware import detect
 from nblaunch.planning.options import FoldOptions, Options, parse_options
 from nblaunch.planning.plan import Plan, make_plan
+from nblaunch.ranks import context
 from nblaunch.run.folder import RunFolder
 from nblaunch.run.group_run import GroupRun
 from nblaunch.run.handle import Run, Setting
@@ -34,7 +35,6 @@ from nblaunch.run.state import RunState
 from nblaunch.shipping.outbound import Needs, Shipment, ship
 from nblaunch.shipping.work import Cell, Work
 from nblaunch.view.choice import choose_view
-from nblaunch.worker import context
 
 R = TypeVar("R", bound=Run)
 

@@ -166,7 +166,7 @@ def _refuse_unknown_names(names: tuple[str, ...], known: set[str], tree: ast.Mod
 
 def _context_names(namespace: dict[str, Any], size: int, read_by_cell: set[str]) -> tuple[str, ...]:
     """Which of `rank` and its siblings the ranks define. The notebook's may mean something else, like a LoRA rank."""
-    ours = sys.modules.get("nblaunch.worker.context")
+    ours = sys.modules.get("nblaunch.ranks.context")
     means_the_same = {"rank": {0}, "local_rank": {0, -1}, "world_size": {size, *_earlier_sizes}}
     names = []
     for name in CONTEXT_NAMES:

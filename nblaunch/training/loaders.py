@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch.utils import data
 
+from nblaunch.ranks import collectives, context
 from nblaunch.shipping.randomness import read_random_state, restore_random_state
 from nblaunch.training import xla
-from nblaunch.worker import collectives, context
 
 _SHUFFLING = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 _BATCHES_AT_A_TIME = 1024  # of a sampler that has no length

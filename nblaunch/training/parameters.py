@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
+from nblaunch.ranks import collectives, context
 from nblaunch.shipping.devices import move_state_to_parameters
-from nblaunch.worker import collectives, context
 
 Slot = tuple[nn.Module, str]
 

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
+from nblaunch.ranks import context
 from nblaunch.training import sharding
 from nblaunch.training.loaders import prepare_loader
 from nblaunch.training.normalization import share_statistics
@@ -18,7 +19,6 @@ from nblaunch.training.parameters import keeping_optimizers, start_from_rank_zer
 from nblaunch.training.replica import replicate
 from nblaunch.training.whole import prepared_models
 from nblaunch.training.xla import end_steps_with_optimizers
-from nblaunch.worker import context
 
 _SHARD_MODES = (None, "fsdp", "optimizer")
 

@@ -16,8 +16,8 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from nblaunch import events
+from nblaunch.ranks import context
 from nblaunch.training import xla
-from nblaunch.worker import context
 
 _SAME_BATCH = (
     "Every rank trained on the same first batch, so nothing is gained from having several. "

@@ -9,8 +9,8 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from nblaunch.ranks import context
 from nblaunch.training.parameters import parameter_slots
-from nblaunch.worker import context
 
 
 def shard_model(model: nn.Module) -> None:

@@ -16,10 +16,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from nblaunch.errors import PeerLeft
+from nblaunch.ranks import collectives, context
 from nblaunch.shipping.rules import kind
 from nblaunch.training.normalization import SharedStatistics
 from nblaunch.training.parameters import Slot
-from nblaunch.worker import collectives, context
 
 # A dict for its order, which is the same on every rank.
 prepared_models: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()

@@ -1,1 +1,1 @@
-"""Everything that runs inside a rank."""
+"""The life of a rank: its process, its tasks and their replies."""

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from nblaunch import events
+from nblaunch.ranks.context import Context
 from nblaunch.shipping.arrival import Arrival, unpack
 from nblaunch.shipping.baseline import Baseline
 from nblaunch.shipping.reply import Reply
@@ -15,7 +16,6 @@ from nblaunch.shipping.work import Call, Cell
 from nblaunch.shipping.write_back import add_last_value, add_write_back, bound_names
 from nblaunch.training.parameters import Slot
 from nblaunch.training.whole import plain_and_whole, slots_of
-from nblaunch.worker.context import Context
 from nblaunch.worker.recovery import obstacle_to_recovery
 
 

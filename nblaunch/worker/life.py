@@ -16,10 +16,11 @@ import torch
 
 from nblaunch.channel import Channel
 from nblaunch.events import Group, Release, Task
-from nblaunch.worker import context, process
-from nblaunch.worker.group import DefaultGroup
+from nblaunch.ranks import context
+from nblaunch.ranks.group import DefaultGroup
+from nblaunch.ranks.link import Link
+from nblaunch.worker import process
 from nblaunch.worker.holdings import Holdings
-from nblaunch.worker.link import Link
 from nblaunch.worker.prompts import route_prompts_to_notebook
 from nblaunch.worker.rehearsal import rehearse
 from nblaunch.worker.task import report_error, run_task

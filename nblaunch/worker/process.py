@@ -21,8 +21,8 @@ from typing import Any, TextIO
 from nblaunch import system
 from nblaunch.events import Group
 from nblaunch.modules import file_of
-from nblaunch.worker import context
-from nblaunch.worker.link import listen_for_interrupts
+from nblaunch.ranks import context
+from nblaunch.ranks.link import listen_for_interrupts
 
 # Ignored by default, and no training library claims it.
 STACK_SIGNAL = signal.SIGURG

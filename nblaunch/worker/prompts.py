@@ -13,8 +13,8 @@ from typing import Any
 
 from nblaunch import events
 from nblaunch.modules import is_launcher_file
-from nblaunch.worker.collectives import NamedLock
-from nblaunch.worker.context import current
+from nblaunch.ranks.collectives import NamedLock
+from nblaunch.ranks.context import current
 
 
 def _ask(prompt: object, secret: bool) -> str:

@@ -10,12 +10,12 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from nblaunch.ranks import collectives
+from nblaunch.ranks.context import Context
 from nblaunch.shipping.graph import reachable
 from nblaunch.shipping.rules import kind
 from nblaunch.training.parameters import start_from_rank_zero
 from nblaunch.training.whole import prepared_models
-from nblaunch.worker import collectives
-from nblaunch.worker.context import Context
 
 _DDP = nn.parallel.DistributedDataParallel
 

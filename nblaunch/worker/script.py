@@ -15,7 +15,7 @@ from types import ModuleType
 import numpy as np
 import torch
 
-from nblaunch.worker.context import rank
+from nblaunch.ranks.context import rank
 
 
 def run_script(target: str, is_module: bool, function: str | None, arguments: list[str]) -> None:

@@ -13,7 +13,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 from nblaunch import events
-from nblaunch.worker.context import current
+from nblaunch.ranks.context import current
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 _INLINE = "matplotlib_inline.backend_inline"

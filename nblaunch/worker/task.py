@@ -11,12 +11,12 @@ from typing import Any
 import torch
 
 from nblaunch import events
+from nblaunch.ranks.context import Context
+from nblaunch.ranks.traces import is_lost_peer, trace_of
 from nblaunch.shipping.randomness import start_from
-from nblaunch.worker.context import Context
 from nblaunch.worker.holdings import Holdings
 from nblaunch.worker.prompts import post_mortem
 from nblaunch.worker.recovery import recover
-from nblaunch.worker.traces import is_lost_peer, trace_of
 from nblaunch.worker.usage import UsageReporter
 
 

@@ -9,7 +9,7 @@ import psutil
 import torch
 
 from nblaunch import events
-from nblaunch.worker.context import Context
+from nblaunch.ranks.context import Context
 
 _INTERVAL_S = 1
 _IDLE_WORTH_A_NOTE_S = 10

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 
 from nblaunch import events
+from nblaunch.ranks import across_commands
+from nblaunch.ranks.context import Context, current, rank, world_size
 from nblaunch.shipping.memory import Outgoing
 from nblaunch.shipping.parcel import Reader, file_for, write_parcel
 from nblaunch.shipping.pickler import Pickler
-from nblaunch.worker import across_commands
-from nblaunch.worker.context import Context, current, rank, world_size
 
 T = TypeVar("T")
 

@@ -16,7 +16,7 @@ from typing import Any
 from nblaunch import events
 from nblaunch.channel import Channel
 from nblaunch.modules import is_library_path
-from nblaunch.worker.traces import is_lost_peer
+from nblaunch.ranks.traces import is_lost_peer
 
 _STUCK_AFTER_S = 2
 

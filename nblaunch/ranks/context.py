@@ -14,8 +14,8 @@ from nblaunch import events
 if TYPE_CHECKING:
     import torch
 
-    from nblaunch.worker.group import DefaultGroup
-    from nblaunch.worker.link import Link
+    from nblaunch.ranks.group import DefaultGroup
+    from nblaunch.ranks.link import Link
 
 
 @dataclass

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from nblaunch.events import Group
-from nblaunch.worker.context import note
+from nblaunch.ranks.context import note
 
 _init_process_group = dist.init_process_group
 

@@ -12,8 +12,8 @@ from typing import Any
 
 from nblaunch.errors import PeerLeft
 from nblaunch.events import Parcel
+from nblaunch.ranks.context import current, rank, world_size
 from nblaunch.system import anonymous_file
-from nblaunch.worker.context import current, rank, world_size
 
 _CHUNK_BYTES = 4 * 2**20  # the store refuses values over 8 MB
 _DEPOSIT_PATIENCE_S = 60
