@@ -72,7 +72,9 @@ def nb(shared_notebook, tmp_path):
     """A kernel with an empty namespace and folder. Starting one takes seconds, so a module's tests share it."""
     notebook = shared_notebook()
     notebook.folder = tmp_path
-    notebook.run(f"%reset -f\nimport os\nos.chdir({str(tmp_path)!r})")
+    notebook.run(
+        f"%reset -f\ndel get_ipython().history_manager.input_hist_parsed[1:]\nimport os\nos.chdir({str(tmp_path)!r})"
+    )
     notebook.run(IMPORTS)
     yield notebook
     try:

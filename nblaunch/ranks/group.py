@@ -9,6 +9,7 @@ import itertools
 import os
 import socket
 import stat
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -46,7 +47,8 @@ class DefaultGroup:
         if backend == "nccl":
             options["device_id"] = self._device
         before = _sockets()
-        _init_process_group(backend, store=store, rank=self._rank, world_size=self._size, **options)
+        with _stdout_discarded():  # in some versions, gloo announces each rank there
+            _init_process_group(backend, store=store, rank=self._rank, world_size=self._size, **options)
         self._connections = _sockets() - before if backend != "nccl" else set()
         # Otherwise a rank that ends at once could break a peer's handshake.
         if store.add("arrived", 1) == self._size:
@@ -90,6 +92,16 @@ class DefaultGroup:
                 return
             dist.destroy_process_group()
         self._make(chosen, **kept)
+
+
+@contextlib.contextmanager
+def _stdout_discarded() -> Iterator[None]:
+    with open(os.dup(1), "wb") as kept, open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
+        try:
+            yield
+        finally:
+            os.dup2(kept.fileno(), 1)
 
 
 def _sockets() -> set[tuple[int, int]]:

@@ -301,7 +301,9 @@ class Baseline:
 
 
 def _has_identity(value: object) -> bool:
-    # An unpickled None or 5 is every None or 5, whatever it was in the notebook.
+    # An unpickled None, 5 or () is every None, 5 or (), whatever it was in the notebook.
+    if type(value) in (tuple, frozenset) and not value:
+        return False
     if value is None or isinstance(value, (int, Incoming, Supplied)) or is_scope(value):
         return False
     return type(value) not in (str, bytes) or len(value) > 256  # type: ignore[arg-type]
