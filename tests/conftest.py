@@ -1,3 +1,7 @@
+import contextlib
+import os
+from pathlib import Path
+
 import pytest
 
 from tests.jupyter import Notebook, wait_until
@@ -12,7 +16,6 @@ from nblaunch import notebook_launcher
 """
 
 FOOTPRINT = """(
-    [path for path in map(os.path.realpath, Path("/proc/self/fd").iterdir()) if "nblaunch" in path],
     [thread.name for thread in threading.enumerate() if "nblaunch" in thread.name],
     repr(signal.getsignal(signal.SIGINT)),
     [name for name in ("RANK", "WORLD_SIZE", "MASTER_PORT") if name in os.environ],
@@ -24,11 +27,18 @@ def prepare(notebook):
     return notebook
 
 
+def open_files(pid):
+    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):  # IPython's history thread opens and closes its own
+            yield os.readlink(descriptor)
+
+
 def check_for_leaks(notebook):
     """Only the fork server may be left, and the file that takes its errors."""
     notebook.run(IMPORTS + "import gc, nblaunch.run.spare\nnblaunch.run.spare.spare.forget()\ngc.collect()")
     wait_until(lambda: len(notebook.helpers()) <= 1)
-    files, threads, handler, variables = notebook.get(FOOTPRINT)
+    threads, handler, variables = notebook.get(FOOTPRINT)
+    files = [target for target in open_files(notebook.process.pid) if "nblaunch" in target]
     assert len(files) <= 1 and not threads and not variables, (files, threads, variables)
     assert "default_int_handler" in handler
 

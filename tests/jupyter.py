@@ -51,6 +51,7 @@ class Execution:
         self._id = client.execute(code, allow_stdin=answers is not None, stop_on_error=False)
         self.messages, self.prompts, self._outputs = [], [], []
         self.error = self.seconds = None
+        self._has_reply = False
 
     def until(self, condition, seconds=120):
         """Take messages until the condition holds. The cell may still be running then."""
@@ -67,7 +68,11 @@ class Execution:
         return self
 
     def finish(self, seconds=120):
-        return self.until(lambda: self.seconds is not None, seconds)
+        self.until(lambda: self.seconds is not None, seconds)
+        # ipykernel 7.3 can overlook a request that arrives while it is still sending this reply.
+        while not self._has_reply:
+            self._has_reply = self._client.get_shell_msg(timeout=seconds)["parent_header"].get("msg_id") == self._id
+        return self
 
     def _take(self, message):
         if message["parent_header"].get("msg_id") != self._id:

@@ -48,6 +48,25 @@ def test_lightning_trainer(nb, method):
     assert 1 <= cell.text.count("30/30") <= 2
 
 
+def test_lightnings_bar_is_live(nb):
+    nb.run(
+        LIGHTNING
+        + """
+class Wait(L.Callback):
+    def on_train_batch_end(self, trainer, *_):
+        while trainer.global_step > 20 and not os.path.exists("go"): time.sleep(0.02)
+        time.sleep(0.02)
+"""
+    )
+    cell = nb.start("""
+        %%distributed 1 --cpu
+        L.Trainer(accelerator="cpu", max_epochs=1, logger=False, enable_checkpointing=False, callbacks=[Wait()]).fit(model, torch.utils.data.DataLoader(range(30)))
+    """)
+    cell.until(lambda: "nbl-bar" in cell.widgets.rpartition("</style>")[2] and "/30" in cell.widgets, 60)
+    (nb.folder / "go").touch()
+    assert 1 <= cell.finish().text.count("/30") <= 2
+
+
 def test_fabric(nb):
     nb.run(LIGHTNING)
     nb.run("""

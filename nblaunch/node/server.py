@@ -23,14 +23,9 @@ from nblaunch import system
 from nblaunch.channel import Channel
 from nblaunch.node.interpreter import Warmth, command
 
-# The first optimizer imports torch._dynamo, which takes longer than all the rest of a launch.
-_ALWAYS = (
-    "nblaunch.node.supervisor",
-    "nblaunch.training.prepare",
-    "numpy.random",
-    "multiprocessing.popen_fork",
-    "torch._dynamo",
-)
+_ALWAYS = ("nblaunch.node.supervisor", "nblaunch.training.prepare", "numpy.random", "multiprocessing.popen_fork")
+# The first optimizer imports it, which takes longer than all the rest of a launch.
+_FOR_OPTIMIZERS = "torch._dynamo"
 # Native code reads these as it loads, where we can't watch.
 _NATIVE_PREFIXES = (
     *(
@@ -107,7 +102,7 @@ class _Server:
         if self._warmth is None:
             self._import_essentials(warmth)
         self._warmth = warmth
-        for name in warmth.libraries:
+        for name in (_FOR_OPTIMIZERS, *warmth.libraries):
             if name not in sys.modules and name not in self._left_to_ranks:
                 self._import_library(name, warmth)
         import_module("nblaunch.worker.threads").limit_threads(1)
@@ -204,7 +199,8 @@ def _keeping_exit_hooks() -> Iterator[None]:
     def keep(hook: Any, /, *args: Any, **kwargs: Any) -> Any:
         if os.getpid() != server:  # called in a rank, by a module that imported this very function
             return register(hook, *args, **kwargs)
-        hooks.append(functools.partial(hook, *args, **kwargs))
+        if not str(getattr(hook, "__module__", "")).startswith("torch."):  # those only print statistics
+            hooks.append(functools.partial(hook, *args, **kwargs))
         return hook
 
     atexit.register = keep

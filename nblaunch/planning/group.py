@@ -34,6 +34,8 @@ def describe_group(plan: Plan, attempt: int = 0) -> Group:
         "TORCHELASTIC_RESTART_COUNT": str(attempt),
         "TORCHELASTIC_USE_AGENT_STORE": "True",
     }
+    if running_shell():  # or rich, which draws Lightning's bars, would show nothing until the end
+        environment = {"TTY_COMPATIBLE": "1", "TTY_INTERACTIVE": "1", **environment}
     if plan.options.mixed_precision != "no":
         environment["ACCELERATE_MIXED_PRECISION"] = plan.options.mixed_precision
     {"cpu": _for_cpu, "cuda": _for_gpus, "tpu": _for_tpu}[plan.accelerator](plan, environment)
