@@ -102,7 +102,7 @@ class Baseline:
                 if not self._replaced.isdisjoint(map(id, each)):
                     self._replace(each)
             if len(self._replaced) == replaced:
-                return found
+                return [change for change in found if id(change.target) not in self._replaced]
 
     def rebound_names(self, namespace: dict[str, Any]) -> list[str]:
         before = self.variables

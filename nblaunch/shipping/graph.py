@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -39,7 +40,7 @@ def _members(value: Any) -> Iterator[tuple[str, Any]]:
         yield ".grad", gradient(value)
     elif isinstance(value, np.ndarray) and value.dtype == object:
         yield from (("[...]", item) for item in value.flat)
-    if type(value).__dictoffset__:
+    with contextlib.suppress(AttributeError):
         attributes = object.__getattribute__(value, "__dict__") if not isinstance(value, type) else vars(value)
         for table in _MODULE_TABLES if isinstance(value, torch.nn.Module) else ():
             yield from ((f".{name}", item) for name, item in attributes.get(table, {}).items())

@@ -123,7 +123,11 @@ def plain_and_whole(
                 parts = collectives.collect()
         matching = all(list(map(len, part)) == list(map(len, own)) for part in parts)
         if needed and (not any(own) or (len(parts) == context.world_size() and matching)):
-            _join(training, parts, originals, edits)
+            try:
+                _join(training, parts, originals, edits)
+            except Exception as error:  # what stays sharded is named, and the rest still comes back
+                edits.close()
+                context.note(f"The shards couldn't be joined ({type(error).__name__}: {error}).")
         yield
 
 
