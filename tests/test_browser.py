@@ -86,6 +86,7 @@ def lab(request, tmp_path):
         json.dumps({"cells": cells, "metadata": {"kernelspec": spec}, "nbformat": 4, "nbformat_minor": 5})
     )
     settings = {
+        "config/labconfig/page_config.json": {"exposeAppInBrowser": "true", "buildCheck": False},
         "data/kernels/tested/kernel.json": {
             **spec,
             "argv": [PYTHON, "-m", "ipykernel_launcher", "-f", "{connection_file}"],
@@ -95,7 +96,9 @@ def lab(request, tmp_path):
             "fetchNews": "false",
             "checkForUpdates": False,
         },
-        "settings/@jupyterlab/notebook-extension/tracker.jupyterlab-settings": {"windowingMode": "none"},
+        "settings/@jupyterlab/notebook-extension/tracker.jupyterlab-settings": {}
+        if "LAB_PYTHON" in os.environ
+        else {"windowingMode": "none"},
     }
     for path, content in settings.items():
         (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
@@ -131,6 +134,7 @@ def lab(request, tmp_path):
             browser = driver.chromium.launch(executable_path=shutil.which("chromium"))
             page = browser.new_page(viewport={"width": 1150, "height": 1100})
             page.goto(f"{info['url']}doc/tree/run.ipynb?token={info['token']}")
+            page.locator(".jp-Cell .jp-InputPrompt").first.click(timeout=90_000)  # which makes it the current widget
             page.wait_for_function("window.jupyterapp?.shell.currentWidget?.sessionContext?.isReady", timeout=90_000)
             opened = Lab(page, tmp_path, request.param.lower())
             expect(opened.run(0)).to_contain_text("ready")

@@ -225,9 +225,8 @@ def test_terminal_ipython(tmp_path):
         get_ipython().run_cell_magic("distributed", "2", "print('from', rank); x = 5")
         print("x is", x)
     """
-    assert {"[rank 1] from 1", "x is 5"} <= set(
-        run_script(tmp_path, source, "-m", "IPython", "--colors=nocolor").stdout.splitlines()
-    )
+    output = run_script(tmp_path, source, "-m", "IPython").stdout
+    assert "[rank 1] from 1\n" in output and "x is 5\n" in output
 
 
 def test_windows_is_pointed_to_wsl(tmp_path):
