@@ -117,6 +117,7 @@ def lab(request, tmp_path):
         "--no-browser",
         "--allow-root",
         "--ip=127.0.0.1",
+        "--port=0",  # Jupyter looks for a free port seconds before it binds it, so two servers would both choose 8888
         "--expose-app-in-browser",
         "--LabApp.extension_manager=readonly",
     ]
