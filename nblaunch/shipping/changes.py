@@ -5,13 +5,13 @@ from __future__ import annotations
 import array
 from collections import OrderedDict, deque
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-SEQUENCES = (list, deque, bytearray, array.array)
+OF_NUMBERS = (bytearray, array.array)
+COLLECTIONS = (list, deque, set, *OF_NUMBERS)
 
 
 class Change(NamedTuple):
@@ -26,8 +26,12 @@ class Change(NamedTuple):
 # These go through the built-in base's methods: a subclass may forbid or redirect its own.
 
 
+def builtin_base(cls: type) -> Any:
+    return next(base for base in COLLECTIONS if issubclass(cls, base))
+
+
 def set_items(target: Any, items: list[Any]) -> None:
-    base: Any = next(base for base in (*SEQUENCES, set) if isinstance(target, base))
+    base = builtin_base(type(target))
     if base is array.array:
         del target[:]
     else:
@@ -59,7 +63,7 @@ def update_attributes(target: Any, updates: list[tuple[str, Any]], removed: list
 
 
 def attributes_of(target: object) -> Any:
-    return vars(target) if isinstance(target, (type, ModuleType)) else object.__getattribute__(target, "__dict__")
+    return object.__getattribute__(target, "__dict__")
 
 
 def set_class(target: object, cls: type) -> None:

@@ -7,7 +7,6 @@ from typing import Any
 from nblaunch import phrases
 from nblaunch.errors import ShippingError
 from nblaunch.modules import notebook_sources
-from nblaunch.shipping.baseline import Baseline
 from nblaunch.shipping.changes import Change
 from nblaunch.shipping.graph import find_paths, reachable
 from nblaunch.shipping.history import parse_quietly
@@ -16,6 +15,7 @@ from nblaunch.shipping.names import CellReads
 from nblaunch.shipping.outbound import Earlier, Needs, Shipment, ship
 from nblaunch.shipping.randomness import read_random_state
 from nblaunch.shipping.receipt import Receipt
+from nblaunch.shipping.watching.baseline import Baseline
 from nblaunch.shipping.work import Cell
 
 # Each shipment and its replies number their objects within a range of this size.

@@ -9,10 +9,10 @@ import torch
 
 from nblaunch.shipping import changes
 from nblaunch.shipping.arrays import is_dense
-from nblaunch.shipping.baseline import Baseline
 from nblaunch.shipping.changes import Change
 from nblaunch.shipping.graph import find_paths, reachable
 from nblaunch.shipping.reply import Reply
+from nblaunch.shipping.watching.baseline import Baseline
 
 _DATA_CHANGES = (changes.write_memory, changes.set_data, changes.become)
 

@@ -10,7 +10,6 @@ import torch
 
 from nblaunch import phrases
 from nblaunch.shipping import rules
-from nblaunch.shipping.baseline import Baseline
 from nblaunch.shipping.changes import Change, write_memory
 from nblaunch.shipping.graph import reachable
 from nblaunch.shipping.memory import Extent
@@ -19,6 +18,7 @@ from nblaunch.shipping.placeholders import Unreturned, describe
 from nblaunch.shipping.randomness import read_random_state
 from nblaunch.shipping.reply import Reply
 from nblaunch.shipping.returning import ReturningPickler
+from nblaunch.shipping.watching.baseline import Baseline
 from nblaunch.shipping.work import Cell
 
 

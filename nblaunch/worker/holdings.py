@@ -9,9 +9,9 @@ import torch
 from nblaunch import events
 from nblaunch.ranks.context import Context
 from nblaunch.shipping.arrival import Arrival, unpack
-from nblaunch.shipping.baseline import Baseline
 from nblaunch.shipping.reply import Reply
 from nblaunch.shipping.side_effects import add_side_effects
+from nblaunch.shipping.watching.baseline import Baseline
 from nblaunch.shipping.work import Call, Cell
 from nblaunch.shipping.write_back import add_last_value, add_write_back, bound_names
 from nblaunch.training.parameters import Slot

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from nblaunch.shipping.arrival import unpack
-from nblaunch.shipping.baseline import Baseline
 from nblaunch.shipping.outbound import Needs, ship
 from nblaunch.shipping.reply import Reply
+from nblaunch.shipping.watching.baseline import Baseline
 from nblaunch.shipping.work import Call
 
 
