@@ -58,8 +58,14 @@ class Channel:
         return self._socket.detach()
 
     def readable(self, timeout_s: float | None = 0) -> bool:
+        return self._poll(select.POLLIN, timeout_s)
+
+    def writable(self) -> bool:
+        return self._poll(select.POLLOUT, 0)
+
+    def _poll(self, event: int, timeout_s: float | None) -> bool:
         poll = select.poll()
-        poll.register(self, select.POLLIN)
+        poll.register(self, event)
         return bool(poll.poll(None if timeout_s is None else timeout_s * 1000))
 
     def send(self, message: object) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import os
 import re
 import signal
@@ -53,26 +54,24 @@ def _run(parsed: argparse.Namespace, options: dict[str, Any], words: list[str]) 
     if not parsed.module and not os.path.isfile(target):
         raise OptionError(f"There is no script {target!r}.")
 
-    from nblaunch.launch import launch, machines_for
-    from nblaunch.shipping.outbound import Needs
+    from nblaunch.launch import launch_call
+    from nblaunch.run.handle import pass_signal_on
     from nblaunch.shipping.work import Call
     from nblaunch.worker.script import run_script
 
     function = parsed.function or ("_mp_fn" if parsed.tpu and _defines_mp_fn(target, parsed.module) else None)
-    call = Call(
-        run_script,
-        (target, parsed.module, function, arguments),
-        {},
-        False,
-        ("script", "module", "function", "arguments"),
-    )
-    with machines_for(options, {}) as machines:
-        run = launch(machines, call, {}, Needs())
-    signal.signal(signal.SIGTERM, lambda *_: run._pass_on(signal.SIGTERM))
+    run = launch_call(options, Call(functools.partial(run_script, target, parsed.module, function, arguments)), {})
+    stopped_by = signal.SIGINT
+
+    def terminate(*_: object) -> None:
+        nonlocal stopped_by
+        pass_signal_on(run, stopped_by := signal.SIGTERM)
+
+    signal.signal(signal.SIGTERM, terminate)
     try:
         run.wait()
     except KeyboardInterrupt:
-        sys.exit(128 + run._shared.signal)
+        sys.exit(128 + stopped_by)
 
 
 def _defines_mp_fn(target: str, is_module: bool) -> bool:

@@ -17,12 +17,11 @@ import torch
 
 from nblaunch import phrases
 from nblaunch.errors import LaunchError, OptionError
-from nblaunch.launch import launch, machines_for, plan_here
+from nblaunch.launch import launch_call, plan_here
 from nblaunch.planning import obstacles
 from nblaunch.planning.hardware import Hardware, detect
 from nblaunch.planning.options import parse_options
 from nblaunch.ranks import context
-from nblaunch.shipping.outbound import Needs
 from nblaunch.shipping.work import Call
 from nblaunch.system import free_memory, usable_cores
 
@@ -44,7 +43,7 @@ def doctor(given: Mapping[str, Any]) -> bool:
     try:
         if not (options := parse_options(given)).is_remote:
             _line("Plan", repr(plan := plan_here(options)))
-            obstacles.refuse_obstacles(plan, hardware)
+            obstacles.refuse_obstacles(plan)
             if plan.accelerator == "cpu" and not options.num_processes:
                 given = {**given, "num_processes": 2}
         reports = _measure({**given, "timeout": _TIMEOUT_S})
@@ -96,9 +95,7 @@ def _obstacles(versions: dict[str, str]) -> Iterator[str]:
 
 def _measure(given: Mapping[str, Any]) -> list[tuple[dict[int, float], int]]:
     with contextlib.redirect_stderr(io.StringIO()):
-        with machines_for(given, {}) as machines:
-            run = launch(machines, Call(_probe, (), {}, False, ()), {}, Needs())
-        return list(filter(None, run.wait()))
+        return list(filter(None, launch_call(given, Call(_probe), {}).wait()))
 
 
 def _probe() -> tuple[dict[int, float], int]:

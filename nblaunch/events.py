@@ -62,6 +62,7 @@ class Group(NamedTuple):
     arguments: list[str]
     interactive: bool
     ahead: bool = False  # started before there is a task for it
+    attempt: int = 0
 
 
 class Stay(NamedTuple):
@@ -80,6 +81,10 @@ class Task(NamedTuple):
     debug: bool
     fold: int = 0
     stay: Stay | None = None
+
+    @property
+    def stays(self) -> bool:
+        return self.stay is not None and not self.stay.last
 
 
 class Answer(NamedTuple):
@@ -106,6 +111,10 @@ class DumpStack(NamedTuple):
 
 
 # From a rank
+
+
+class Waiting(NamedTuple):
+    """The rank was started ahead of its task, and has nothing left to do until that comes."""
 
 
 class Started(NamedTuple):

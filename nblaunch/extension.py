@@ -6,7 +6,6 @@ import contextlib
 import functools
 import os
 import sys
-from importlib import import_module
 from typing import Any
 
 from nblaunch.flags import MAGIC_PARSER
@@ -35,19 +34,20 @@ distributed.__doc__ = f"{distributed.__doc__}\n{MAGIC_PARSER.format_help()}"
 def _get_ready(*_: object) -> None:
     """After each cell, prepare for the next launch while the user reads on."""
     edited_modules()  # notes the files of the modules that the cell imported
+    if "torch" in sys.modules:
+        _expect_the_first_launch()
     if sys.platform == "linux" and not os.environ.get("COLAB_TPU_ADDR"):
         with contextlib.suppress(FileNotFoundError):  # the working folder is gone; a launch will say so
             spare.refresh(running_shell().user_ns)
-    if "torch" in sys.modules:
-        _load_the_rest()
 
 
 @functools.cache
-def _load_the_rest() -> None:
-    for name in ("nblaunch.magic", "nblaunch.launcher"):
-        import_module(name)
-    import_module("nblaunch.planning.hardware").detect()
-    import_module("nblaunch.shipping.settings").read_settings()
+def _expect_the_first_launch() -> None:
+    import nblaunch.launcher
+    import nblaunch.magic  # noqa: F401
+    from nblaunch.launch import expect_a_first_launch
+
+    expect_a_first_launch()
 
 
 def load_ipython_extension(shell: Any) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import re
 import shlex
 from dataclasses import fields
@@ -103,6 +104,7 @@ def _magic_parser() -> argparse.ArgumentParser:
 MAGIC_PARSER = _magic_parser()
 
 
+@functools.lru_cache(maxsize=1)  # the same cell is run again and again
 def parse_line(line: str) -> MagicLine:
     parsed = parse(MAGIC_PARSER, _words(line))
     options, for_folds = launch_options(parsed), {name: getattr(parsed, name) for name in FOLD_NAMES}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 import time
 from collections.abc import Iterator, Mapping
@@ -19,13 +18,14 @@ from nblaunch.folds import identity
 from nblaunch.folds.run import FoldRun
 from nblaunch.folds.store import FoldStore, open_resumable
 from nblaunch.planning import obstacles
+from nblaunch.planning.group import notebook_environment
 from nblaunch.planning.hardware import detect
 from nblaunch.planning.options import FoldOptions, Options, parse_options
 from nblaunch.planning.plan import Plan, make_plan
 from nblaunch.ranks import context
 from nblaunch.run.folder import RunFolder
 from nblaunch.run.group_run import GroupRun
-from nblaunch.run.handle import Run, Setting
+from nblaunch.run.handle import Run, Setting, start_in_background
 from nblaunch.run.kept import KeptRanks, KeptRun
 from nblaunch.run.machines import Machines
 from nblaunch.run.secrets import Secrets
@@ -33,7 +33,8 @@ from nblaunch.run.session import Shared
 from nblaunch.run.spare import spare
 from nblaunch.run.state import RunState
 from nblaunch.shipping.outbound import Needs, Shipment, ship
-from nblaunch.shipping.work import Cell, Work
+from nblaunch.shipping.settings import read_settings
+from nblaunch.shipping.work import Call, Cell, Work
 from nblaunch.view.choice import choose_view
 
 R = TypeVar("R", bound=Run)
@@ -49,10 +50,18 @@ def last_run() -> Run | None:
 
 
 def plan_here(options: Options) -> Plan:
-    environment = {**os.environ, **(options.env or {})}
+    environment = notebook_environment(options)
     if options.accelerator == "tpu" and not environment.get("COLAB_TPU_ADDR"):
         obstacles.refuse_missing_torch_xla()
     return make_plan(options, detect(), environment, sys.platform)
+
+
+def expect_a_first_launch() -> None:
+    """Most likely it is on every GPU, or on two ranks where there aren't several."""
+    read_settings()  # the first reading imports some of torch
+    if _last_run is None:
+        with contextlib.suppress(OptionError):
+            spare.expect(plan_here(Options(num_processes=max(2, detect().gpus))))
 
 
 @contextlib.contextmanager
@@ -107,13 +116,19 @@ def launch_folds(
 
 def launch_on_kept(kept: KeptRanks, plan: Plan, cell: Cell, needs: Needs | None) -> Run:
     """Without `needs`, this is the last task: nothing is sent, and everything comes back."""
-    spare.forget()
     ledger, size = kept.ledger, plan.world_size
     shipment = ledger.ship(cell, needs, size) if needs else ledger.ship_nothing(cell, size)
     if not kept.team:
         kept.machines.check(shipment)
+        spare.expect(None)
     setting = _setting(kept.machines, plan, shipment, False, f"{plan}, kept")
+    setting.state.is_follow_up = kept.has_run
     return _begin(KeptRun(setting, shipment, kept, last=needs is None), background=False)
+
+
+def launch_call(given: Mapping[str, Any], call: Call, namespace: dict[str, Any], background: bool = False) -> Run:
+    with machines_for(given, namespace) as machines:
+        return launch(machines, call, namespace, Needs(), background)
 
 
 @contextlib.contextmanager
@@ -142,7 +157,7 @@ def _store_for(options: FoldOptions, shipment: Shipment, setting: Setting) -> Fo
 def _setting(
     machines: Machines, plan: Plan, shipment: Shipment, background: bool, title: str = "", folds: int = 0
 ) -> Setting:
-    gpu_held, view, size = _release_gpu_cache(), choose_view(plan.options, background), folds or plan.world_size
+    gpu_held, view, size = _release_gpu_cache(), choose_view(plan, background), folds or plan.world_size
     sent = f"{phrases.size(shipment.parcel.size)} sent" + (f" ({shipment.largest})" if shipment.largest else "")
     title = " · ".join([title or repr(plan), sent, *([f"the notebook holds {gpu_held}"] if gpu_held else [])])
     tail_lines = view.tail_lines if folds < 100 else max(30, _LINES_KEPT_OF_ALL_FOLDS // folds)
@@ -156,7 +171,7 @@ def _begin(run: R, background: bool) -> R:
     global _last_run
     _last_run = run
     if background:
-        run._start_in_background()
+        start_in_background(run)
     return run
 
 

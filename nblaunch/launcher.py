@@ -12,7 +12,7 @@ from typing import Any
 
 from nblaunch.errors import OptionError
 from nblaunch.folds.results import FoldResults
-from nblaunch.launch import launch, launch_folds, machines_for, plan_here
+from nblaunch.launch import launch_call, launch_folds, machines_for, plan_here
 from nblaunch.modules import running_shell
 from nblaunch.planning.options import MOST_FOLDS, POSITIONAL_NAMES, parse_options, split_fold_options
 from nblaunch.planning.plan import Plan
@@ -58,7 +58,7 @@ def run_folds(function: Callable[[Any], Any], folds: int | Iterable[Any], **keyw
     if _takes_index(function, items[:1], {}):
         raise TypeError("A fold's function takes one argument: its item. nblaunch.rank() gives the rank.")
     with machines_for(rest, namespace := _namespace()) as machines:
-        run = launch_folds(machines, options, Call(function, (), {}, False, (), items), namespace, Needs())
+        run = launch_folds(machines, options, Call(function, folds=items), namespace, Needs())
     results: FoldResults = run.wait()
     return results
 
@@ -112,8 +112,7 @@ def _launch_function(
     args, namespace = tuple(args or ()), _namespace()
     takes_index = _takes_index(function, args, kwargs)
     call = Call(function, args, dict(kwargs), takes_index, _argument_names(args, kwargs, namespace))
-    with machines_for(options, namespace) as machines:
-        return launch(machines, call, namespace, Needs(), background)
+    return launch_call(options, call, namespace, background)
 
 
 def _by_name(positional: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:

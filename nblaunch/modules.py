@@ -38,7 +38,7 @@ def _is_install_target(folder: str) -> bool:
 def file_of(module: object) -> str | None:
     # Through the dict, because lazy modules import things when asked for an attribute.
     path = object.__getattribute__(module, "__dict__").get("__file__") if isinstance(module, ModuleType) else None
-    return path if isinstance(path, str) and os.path.isabs(path) else None
+    return path if isinstance(path, str) and path.startswith(os.sep) else None
 
 
 def is_users_own(name: str) -> bool:

@@ -93,3 +93,14 @@ def cuda_driver_started() -> bool:
     except OSError:
         return False
     return bool(driver.cuCtxGetCurrent(ctypes.byref(ctypes.c_void_p())) != _CUDA_ERROR_NOT_INITIALIZED)
+
+
+_decoded: tuple[dict[bytes, bytes], dict[str, str]] = {}, {}
+
+
+def environment() -> dict[str, str]:
+    """`dict(os.environ)`, which a launch needs several times, and which is slow to decode each time."""
+    global _decoded
+    if (raw := vars(os.environ)["_data"]) != _decoded[0]:
+        _decoded = dict(raw), dict(os.environ)
+    return dict(_decoded[1])

@@ -62,14 +62,14 @@ def new_notebook(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def shared_notebook(tmp_path_factory):
-    kernels = []
+def shared_notebook(request, tmp_path_factory):
+    kernels, variables = [], getattr(request.module, "KERNEL_VARIABLES", {})
 
     def current(replace=False):
         if replace:
             kernels.pop().close()
         elif not kernels:
-            kernels.append(prepare(Notebook(tmp_path_factory.mktemp("kernel"))))
+            kernels.append(prepare(Notebook(tmp_path_factory.mktemp("kernel"), **variables)))
         return kernels and kernels[0]
 
     yield current

@@ -4,6 +4,7 @@ import textwrap
 
 import pytest
 
+KERNEL_VARIABLES = {"CUDA_VISIBLE_DEVICES": ""}  # or prepare() in a plain cell would take a GPU
 SETUP = """
 from torch.utils.data import DataLoader
 class Net(nn.Module):
@@ -88,6 +89,29 @@ def test_gradients_that_ddp_would_miss(nb):
             optimizer.step(); optimizer.zero_grad()
     """
     check_same_as_plain(nb, SETUP, cell)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_activation_checkpointing(nb, reentrant):
+    setup = SETUP.replace(
+        "def forward(self, x): return self.layers(x)",
+        f"def forward(self, x): return torch.utils.checkpoint.checkpoint_sequential(self.layers[1:], 2, self.layers[0](x), use_reentrant={reentrant})",
+    ).replace("nn.BatchNorm1d", "nn.LayerNorm")
+    check_same_as_plain(nb, "import torch.utils.checkpoint" + setup, LOOP.format(shard=None))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_subclass_of_batch_norm_sees_the_whole_batch(nb, compiled):
+    layer = "class NormAndAct(nn.BatchNorm1d):\n    def forward(self, x): return super().forward(x).sin()"
+    setup = layer + SETUP.replace("nn.BatchNorm1d(4)", "NormAndAct(4, momentum=None)")
+    loop = LOOP.format(shard=None)
+    if compiled:
+        loop = loop.replace("for epoch in", "net = torch.compile(net, backend='aot_eager')\nfor epoch in")
+    nb.run(setup + LOOP.format(shard=None) + "plain = outcome()")
+    nb.run(setup)
+    nb.run("%%distributed 2" + loop)
+    nb.run("torch.testing.assert_close(outcome(), plain)")
+    assert nb.get("type(model.layers[1]) is NormAndAct")
 
 
 def test_copies_of_a_prepared_model_are_plain(nb):

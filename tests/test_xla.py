@@ -1,6 +1,8 @@
-"""Real xmp.spawn, on XLA's CPU runtime. Its collectives across replicas hang there, so none is used."""
+"""Real xmp.spawn, on XLA's CPU runtime. Its own collectives across replicas hang there, so none is used."""
 
 import pytest
+
+from tests.test_training import LOOP, SETUP, check_same_as_plain
 
 pytestmark = pytest.mark.xla
 
@@ -64,6 +66,12 @@ def test_one_core_trains_as_the_cpu_does(tpu, move):
         "model[0].weight is weight is optimizer.param_groups[0]['params'][0], weight in optimizer.state"
     ) == (True, True)
     assert "prepare" not in move or tpu.get("steps") >= 4
+
+
+def test_several_replicas_train_as_the_cpu_does(tpu):
+    # In order, since replica threads all draw from one generator.
+    setup, loop = SETUP.replace("shuffle=True", ""), LOOP.format(shard=None).replace("shard=None", "train=True")
+    check_same_as_plain(tpu, setup, loop, "--tpu 4", "atol=1e-5, rtol=1e-4")
 
 
 def test_prepared_loaders_divide_batches_among_replicas(tpu):

@@ -86,8 +86,8 @@ class FoldRun(Run):
             while self._queue and not self._shared.interrupts:
                 if ahead and not ahead[0].is_intact():
                     ahead.pop().close()
-                with self._shared.guard:  # a fork in the middle of the view's imports would inherit their locks
-                    ahead.extend(() if ahead else filter(None, [place(False)]))
+                if not ahead:
+                    ahead.extend(filter(None, [place(False)]))
                 if not ahead or not (turn := self._next_turn()):
                     return
                 fold, attempt = turn

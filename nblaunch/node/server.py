@@ -28,47 +28,14 @@ _ALWAYS = ("nblaunch.node.supervisor", "nblaunch.training.prepare", "numpy.rando
 _FOR_OPTIMIZERS = "torch._dynamo"
 # Native code reads these as it loads, where we can't watch.
 _NATIVE_PREFIXES = (
-    *(
-        "LD_",
-        "DYLD_",
-        "PYTHON",
-        "MALLOC_",
-        "GLIBC_",
-        "LC_",
-        "LANG",
-        "OMP_",
-        "GOMP_",
-        "KMP_",
-        "MKL_",
-        "OPENBLAS_",
-    ),
-    *(
-        "TORCH",
-        "PYTORCH_",
-        "ATEN_",
-        "C10_",
-        "GLOG_",
-        "ONEDNN_",
-        "DNNL_",
-        "NPY_",
-        "ARROW_",
-        "OPENCV_",
-        "TF_",
-        "XLA_",
-    ),
+    *("LD_", "DYLD_", "PYTHON", "MALLOC_", "GLIBC_", "LC_", "LANG"),
+    *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "ONEDNN_", "DNNL_"),
+    *("TORCH", "PYTORCH_", "ATEN_", "C10_", "GLOG_", "NPY_", "ARROW_", "OPENCV_", "TF_", "XLA_"),
 )
 # A library that reads one of these as it is imported has to be imported by each rank...
-_PER_RANK = frozenset(
-    {
-        "RANK",
-        "LOCAL_RANK",
-        "WORLD_SIZE",
-        "LOCAL_WORLD_SIZE",
-        "MASTER_ADDR",
-        "MASTER_PORT",
-        "TORCHELASTIC_RUN_ID",
-    }
-    | {"ACCELERATE_USE_CPU", "ACCELERATE_MIXED_PRECISION"}
+_PER_RANK = (
+    *("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID"),
+    *("ACCELERATE_USE_CPU", "ACCELERATE_MIXED_PRECISION"),
 )
 # ...unless the rank corrects it afterwards, or it only names log files.
 _CORRECTED_IN_RANKS = ("lightning", "pytorch_lightning", "torchmetrics", "torch.")
@@ -124,7 +91,8 @@ class _Server:
             if name in wanted:
                 os.environ[name] = before[name] = wanted[name]
             else:
-                os.environ.pop(name, None), before.pop(name, None)
+                os.environ.pop(name, None)
+                before.pop(name, None)
         return False
 
     def _import_essentials(self, warmth: Warmth) -> None:

@@ -8,11 +8,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import queue
 import selectors
 import signal
 import socket
-import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -25,52 +23,27 @@ from nblaunch.channel import Channel
 from nblaunch.errors import OptionError
 from nblaunch.node import stacks
 from nblaunch.node.backends import start_ranks
+from nblaunch.node.outbox import Outbox
 from nblaunch.node.store import listen, serve_store
 from nblaunch.worker.life import CheckIn
 from nblaunch.worker.process import STACK_SIGNAL
 
 _PIPE_BYTES = 65536
 _OUTPUT_REST_S = 0.005
+_RESEND_S = 0.002
 _AHEAD_DELAY_S = 0.015
 _DUMP_POLL_S = 0.01
 _DUMP_PATIENCE_S = 1
 _EXIT_PATIENCE_S = 5
-_MOST_PER_MESSAGE = 200  # each may hold a descriptor
-
-
-class _Outbox:
-    """Sends from a thread, so that ranks never wait for a busy notebook."""
-
-    def __init__(self, notebook: Channel) -> None:
-        self._notebook = notebook
-        self._waiting: queue.SimpleQueue[tuple[int | None, object]] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._send)
-
-    def start(self) -> None:
-        self._thread.start()
-
-    def put(self, rank: int | None, event: object) -> None:
-        self._waiting.put((rank, event))
-
-    def close(self) -> None:
-        self.put(None, events.Closed())
-        self._thread.join() if self._thread.ident else self._send()
-
-    def _send(self) -> None:
-        closed = False
-        while not closed:
-            batch = [self._waiting.get()]
-            batch += [self._waiting.get() for _ in range(min(self._waiting.qsize(), _MOST_PER_MESSAGE))]
-            self._notebook.send(batch)
-            closed = isinstance(batch[-1][1], events.Closed)
-            del batch  # and so the files in it
 
 
 class _Supervisor:
-    def __init__(self, notebook: Channel, outbox: _Outbox, group: events.Group) -> None:
+    def __init__(self, notebook: Channel, outbox: Outbox, group: events.Group) -> None:
         self._notebook, self._outbox, self._size = notebook, outbox, group.size
         self._members: dict[int, CheckIn] = {}
         self._exited: set[int] = set()
+        self._paused: set[int] = set()
+        self._has_task = False
         self._dump_offsets: dict[int, int] = {}
         self._awaiting_dump: dict[int, list[Callable[[], object]]] = {}
         self._timers: list[tuple[float, Callable[[], object]]] = []
@@ -83,9 +56,8 @@ class _Supervisor:
         self._door, far = Channel.pair()
         with socket.socket(fileno=far.detach()) as door:
             self._children = start_ranks(group._replace(placement=place._replace(port=self._port)), door)
-        # These start threads, so they come after the ranks are forked.
+        # The store starts a thread, so it comes after the ranks are forked.
         self._store = listener and serve_store(listener)
-        outbox.start()
 
         self._selector = selectors.DefaultSelector()
         self._selector.register(notebook, selectors.EVENT_READ, self._on_command)
@@ -95,13 +67,15 @@ class _Supervisor:
 
     def run(self) -> None:
         while len(self._exited) < self._size:
-            wait_s = max(0, min(at for at, _ in self._timers) - time.monotonic()) if self._timers else None
-            for key, _ in self._selector.select(wait_s):
+            self._outbox.send_what_fits()
+            waits_s = [at - time.monotonic() for at, _ in self._timers] + [_RESEND_S] * (not self._outbox.is_empty)
+            for key, _ in self._selector.select(min(waits_s, default=None)):
                 if key.fd in self._selector.get_map():
                     key.data()
             for timer in [timer for timer in self._timers if timer[0] <= time.monotonic()]:
                 self._timers.remove(timer)
                 timer[1]()
+        self._outbox.send_what_fits()
         for child in self._children:
             child.join(_EXIT_PATIENCE_S)
 
@@ -109,7 +83,17 @@ class _Supervisor:
         self._timers.append((time.monotonic() + delay_s, action))
 
     def _on_command(self) -> None:
-        self._obey(*self._notebook.receive())
+        rank, command = self._notebook.receive()
+        self._has_task = True
+        self._obey(rank, command)
+        while self._paused:
+            system.signal_group(self._paused.pop(), signal.SIGCONT)
+
+    def _pause(self, member: CheckIn) -> None:
+        """gloo's thread wakes a hundred times a second, for however many hours the rank waits."""
+        if not self._has_task:
+            self._paused.add(member.process_group)
+            system.signal_group(member.process_group, signal.SIGSTOP)
 
     def _obey(self, rank: int | None, command: Any) -> None:
         if rank is None:
@@ -150,7 +134,10 @@ class _Supervisor:
         self._after(_DUMP_POLL_S, look)
 
     def _after_dump(self, member: CheckIn, action: Callable[[], object]) -> None:
-        self._awaiting_dump[member.pid].append(action) if member.pid in self._awaiting_dump else action()
+        if member.pid in self._awaiting_dump:
+            self._awaiting_dump[member.pid].append(action)
+        else:
+            action()
 
     def _on_door(self) -> None:
         try:
@@ -199,18 +186,23 @@ class _Supervisor:
             event = member.channel.receive()
         except EOFError:
             self._on_exit(member)
-        else:
-            self._forward_output(member)  # what it printed before the event comes before it
-            if isinstance(event, events.Question) and isinstance(event.about, (events.Displayed, events.Cleared)):
-                member.channel.send(events.Answer(event.ticket, None))
-                event = event.about
-            self._outbox.put(member.rank, event)
+            return
+        self._forward_output(member)  # what it printed before the event comes before it
+        match event:
+            case events.Waiting():
+                self._pause(member)
+            case events.Question(ticket, events.Displayed() | events.Cleared() as shown):
+                member.channel.send(events.Answer(ticket, None))
+                self._outbox.put(member.rank, shown)
+            case _:
+                self._outbox.put(member.rank, event)
 
     def _on_exit(self, member: CheckIn) -> None:
         self._selector.unregister(member.channel)
         self._exited.add(member.rank)
         child = next((child for child in self._children if child.pid == member.pid), None)
         if child and member.process_group == member.pid and len(self._children) == self._size:
+            self._outbox.send_what_fits()
             _wait_for_exit(member.pid)
             system.signal_group(member.process_group, signal.SIGKILL)  # its loader workers hold its connections
             child.join()
@@ -250,7 +242,7 @@ def _end_descendants() -> None:
 def main(descriptor: int) -> NoReturn:
     """The whole life of a supervisor process."""
     notebook = Channel(descriptor)
-    outbox = _Outbox(notebook)
+    outbox = Outbox(notebook)
     try:
         if os.getsid(0) != os.getpid():
             os.setsid()  # out of reach of Jupyter's interrupts, which go to the kernel's process group
@@ -259,8 +251,9 @@ def main(descriptor: int) -> NoReturn:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         group: events.Group = notebook.receive()
-        if group.ahead:  # the cell that asked for them should end first
-            time.sleep(_AHEAD_DELAY_S)
+        # The cell that asked for them should end first. If they are dismissed by then, none need start.
+        if group.ahead and notebook.readable(_AHEAD_DELAY_S):
+            raise EOFError
         _Supervisor(notebook, outbox, group).run()
     except EOFError:
         pass

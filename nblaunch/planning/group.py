@@ -5,22 +5,23 @@ from __future__ import annotations
 import os
 import sys
 
+from nblaunch import system
 from nblaunch.events import Group, Placement
 from nblaunch.modules import file_of, notebook_sources, running_shell, users_module_names
 from nblaunch.planning.network import interface_towards
+from nblaunch.planning.options import Options
 from nblaunch.planning.plan import Plan
-from nblaunch.system import usable_cores
 
 # Kaggle sets these for a single process, and torch_xla lets inherited values win.
 _TPU_PRESETS = ("TPU_PROCESS_ADDRESSES", "CLOUD_TPU_TASK_ID")
 
 
-def notebook_environment(plan: Plan) -> dict[str, str]:
-    return {**os.environ, **(plan.options.env or {})}
+def notebook_environment(options: Options) -> dict[str, str]:
+    return {**system.environment(), **(options.env or {})}
 
 
-def describe_group(plan: Plan, attempt: int = 0) -> Group:
-    environment = notebook_environment(plan)
+def describe_group(plan: Plan) -> Group:
+    environment = notebook_environment(plan.options)
     threads = _threads(plan, environment)
     placement = plan.placement or Placement(plan.num_processes, port=plan.options.use_port)
     interface = interface_towards(placement.address)
@@ -31,7 +32,6 @@ def describe_group(plan: Plan, attempt: int = 0) -> Group:
         "ACCELERATE_MIXED_PRECISION": "no",
         **environment,
         "TORCHELASTIC_MAX_RESTARTS": str(plan.options.max_restarts),
-        "TORCHELASTIC_RESTART_COUNT": str(attempt),
         "TORCHELASTIC_USE_AGENT_STORE": "True",
     }
     if running_shell():  # or rich, which draws Lightning's bars, would show nothing until the end
@@ -62,7 +62,7 @@ def _threads(plan: Plan, environment: dict[str, str]) -> int:
         return max(1, int(chosen))
     if "torch" in sys.modules and any("set_num_threads" in source for source in notebook_sources()):
         return int(sys.modules["torch"].get_num_threads())
-    return max(1, usable_cores() // plan.num_processes // (1 + (plan.neighbours or 0)))
+    return max(1, system.usable_cores() // plan.num_processes // (1 + (plan.neighbours or 0)))
 
 
 def _for_cpu(plan: Plan, environment: dict[str, str]) -> None:

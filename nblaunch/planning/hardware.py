@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 from pathlib import Path
@@ -22,12 +23,18 @@ class Hardware(NamedTuple):
 def detect(pci: Path = Path("/sys/bus/pci/devices")) -> Hardware:
     import torch
 
+    cores = _cores_of_each_chip(pci)
+    return Hardware(torch.cuda.device_count(), len(cores), sum(cores))
+
+
+@functools.cache
+def _cores_of_each_chip(pci: Path) -> list[int]:
     cores = []
     for device in pci.glob("*"):
         with contextlib.suppress(OSError, KeyError):
             if (device / "vendor").read_text().strip() == _GOOGLE:
                 cores.append(_CORES_PER_CHIP[(device / "device").read_text().strip()])
-    return Hardware(torch.cuda.device_count(), len(cores), sum(cores))
+    return cores
 
 
 def tpu_holders(proc: Path = Path("/proc")) -> list[int]:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import os
-import sys
 from importlib.util import find_spec
 
 from nblaunch.errors import OptionError
-from nblaunch.planning.hardware import Hardware, tpu_holders
+from nblaunch.planning.hardware import detect, tpu_holders
 from nblaunch.planning.plan import Plan
 from nblaunch.system import cuda_driver_started
 
@@ -17,7 +16,7 @@ def refuse_missing_torch_xla() -> None:
         raise OptionError("A TPU launch needs torch_xla, which isn't installed. It is nblaunch's `tpu` extra.")
 
 
-def refuse_obstacles(plan: Plan, hardware: Hardware) -> None:
+def refuse_obstacles(plan: Plan) -> None:
     if plan.accelerator == "cuda" and plan.start_method == "fork" and cuda_driver_started():
         raise OptionError(
             "This process has used CUDA, which ranks made by start_method='fork' then can't. "
@@ -26,7 +25,7 @@ def refuse_obstacles(plan: Plan, hardware: Hardware) -> None:
     if plan.accelerator != "tpu":
         return
     refuse_missing_torch_xla()
-    holders = tpu_holders() if hardware.tpu_chips and sys.platform == "linux" else []
+    holders = tpu_holders() if detect().tpu_chips else []
     if os.getpid() in holders:
         raise OptionError(
             "This kernel holds the TPU, and only a restart frees it. After restarting, call torch_xla.device() "

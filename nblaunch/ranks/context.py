@@ -6,8 +6,9 @@ import contextlib
 import numbers
 import threading
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TextIO
+from weakref import WeakKeyDictionary
 
 from nblaunch import events
 
@@ -31,6 +32,8 @@ class Context:
     independent: bool  # its notebook or command sees only this machine's ranks
     default_group: DefaultGroup | None = None
     spill_folder: str = ""
+    # A dict for its order, which is the same on every rank.
+    prepared_models: WeakKeyDictionary[torch.nn.Module, None] = field(default_factory=WeakKeyDictionary)
 
     @property
     def reports(self) -> bool:

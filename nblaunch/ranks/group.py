@@ -57,9 +57,10 @@ class DefaultGroup:
 
     def remake(self) -> None:
         backend = str(dist.get_backend()) if dist.is_initialized() else self._group.backend
-        if dist.is_initialized():
-            # Destroying NCCL's would wait for collectives that will never complete.
-            dist.distributed_c10d._abort_process_group() if backend == "nccl" else dist.destroy_process_group()
+        if dist.is_initialized() and backend == "nccl":  # destroying it would wait for collectives that never complete
+            dist.distributed_c10d._abort_process_group()
+        elif dist.is_initialized():
+            dist.destroy_process_group()
         self._make(backend)
 
     def abandon(self) -> None:

@@ -61,10 +61,11 @@ class _Relay:
         )
 
     def _start(self, start: Start, stream: Channel) -> None:
-        obstacles.refuse_obstacles(start.plan, detect())
-        group = describe_group(start.plan, start.attempt)
-        group = group._replace(ahead=start.ahead, arguments=start.arguments, interactive=self._notebook.interactive)
-        supervisor = supervise(group, self._warmth(notebook_environment(start.plan)))
+        obstacles.refuse_obstacles(start.plan)
+        group = describe_group(start.plan)._replace(
+            ahead=start.ahead, attempt=start.attempt, arguments=start.arguments, interactive=self._notebook.interactive
+        )
+        supervisor = supervise(group, self._warmth(notebook_environment(start.plan.options)))
         with supervisor.errors, contextlib.closing(supervisor.channel):
             commands = threading.Thread(target=_pass_on, args=(stream, supervisor.channel), daemon=True)
             commands.start()

@@ -59,9 +59,6 @@ class Tunnel:
         for thread in self._deliverers:
             thread.join(silence_s if farewell else _BEAT_S)
 
-    def end(self) -> None:
-        self._ended.set()
-
     def _beat(self) -> None:
         while not self._ended.wait(_BEAT_S):
             self._write(None, None)

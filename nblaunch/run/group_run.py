@@ -49,9 +49,7 @@ class GroupRun(Run):
                     state.restart()
 
     def _start_team(self, attempt: int) -> Team:
-        # Not while the view draws: a fork in the middle of its imports would inherit their locks.
-        with self._shared.guard:
-            return self._machines.start_team(attempt)
+        return self._machines.start_team(attempt)
 
     def _failure(self) -> Failure | None:
         if self._state.status == "done":

@@ -144,20 +144,6 @@ class Run(abc.ABC):
             raise shown_as(error, f"{RED}LaunchError{PLAIN}: {hide(failure.report)}") from failure.cause
         return self._results
 
-    def _pass_on(self, number: int) -> None:
-        """Stop the ranks with this signal. It is safe in a signal handler."""
-        self._shared.signal = number
-        self._shared.interrupts += 1
-
-    def _start_in_background(self) -> None:
-        def interrupt(*_: object) -> None:
-            self._shared.interrupts += not self.done
-
-        self._view.begin(self._state, interrupt)
-        self._drawer = threading.Thread(target=self._draw_in_background, name="nblaunch-view", daemon=True)
-        self._thread.start()
-        self._drawer.start()
-
     def _draw_in_background(self) -> None:
         while not self._ended.wait(_FRAME_S):
             with self._shared.guard:
@@ -245,3 +231,22 @@ class Run(abc.ABC):
             prompt.answer(RuntimeError("input() and pdb need an answer, but this notebook or script has no stdin."))
         else:
             prompt.answer(text)
+
+
+# These two are functions so that a run's methods are only those that users call.
+
+
+def start_in_background(run: Run) -> None:
+    def interrupt(*_: object) -> None:
+        run._shared.interrupts += not run.done
+
+    run._view.begin(run._state, interrupt)
+    run._drawer = threading.Thread(target=run._draw_in_background, name="nblaunch-view", daemon=True)
+    run._thread.start()
+    run._drawer.start()
+
+
+def pass_signal_on(run: Run, number: int) -> None:
+    """Stop the ranks with this signal. It is safe in a signal handler."""
+    run._shared.signal = number
+    run._shared.interrupts += 1

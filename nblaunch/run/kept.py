@@ -9,6 +9,7 @@ from typing import Any
 
 from nblaunch import events, phrases
 from nblaunch.errors import OptionError
+from nblaunch.planning.group import notebook_environment
 from nblaunch.planning.options import Options
 from nblaunch.planning.plan import Plan
 from nblaunch.run.group_run import GroupRun
@@ -41,10 +42,7 @@ class KeptRanks:
         self.team: Team | None = None
         self.has_run = self.cut_short = False
         self.unfit = ""
-        self._environment, self._folder = self._notebook_environment(plan.options), os.getcwd()
-
-    def _notebook_environment(self, options: Options) -> dict[str, str]:
-        return {**os.environ, **(self.plan.options.env or {}), **(options.env or {})}
+        self._environment, self._folder = notebook_environment(plan.options), os.getcwd()
 
     def plan_for(self, options: Options) -> Plan:
         """The plan of a later cell, which may repeat what the ranks were started with but not change it."""
@@ -71,9 +69,8 @@ class KeptRanks:
             raise OptionError(f"The kept ranks can't go on: {obstacle}. {_STOP}")
 
     def stay(self, options: Options, last: bool) -> events.Stay:
-        before, self._environment = self._environment, self._notebook_environment(options)
-        now = self._environment
-        variables = {name: now.get(name) for name in before.keys() | now.keys() if before.get(name) != now.get(name)}
+        before, self._environment = self._environment, notebook_environment(options)
+        variables = {name: self._environment.get(name) for name, _ in before.items() ^ self._environment.items()}
         moved, self._folder = os.getcwd() != self._folder, os.getcwd()
         return events.Stay(
             last,

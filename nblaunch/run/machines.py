@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from nblaunch.events import Group
 from nblaunch.planning import obstacles
 from nblaunch.planning.group import describe_group, notebook_environment
 from nblaunch.planning.hardware import detect
@@ -32,9 +33,9 @@ class Machines:
 
     def get_ready(self, namespace: dict[str, Any]) -> None:
         """Take the notebook's surroundings as they are now. The server can import while we pickle."""
-        obstacles.refuse_obstacles(self.plan, detect())
+        obstacles.refuse_obstacles(self.plan)
         self._group = describe_group(self.plan)
-        self._warmth = server.warmth(notebook_environment(self.plan), namespace)
+        self._warmth = server.warmth(notebook_environment(self.plan.options), namespace)
         if self.plan.start_method == "forkserver":
             server.warm(self._warmth)
 
@@ -42,12 +43,11 @@ class Machines:
         """Refuse a shipment that couldn't be loaded there."""
 
     def start_team(self, attempt: int) -> Team:
-        environment = {**self._group.environment, "TORCHELASTIC_RESTART_COUNT": str(attempt)}
-        group = self._group._replace(environment=environment)
+        group = self._group._replace(attempt=attempt)
         return spare.take(group, self._warmth) or start_group(group, self._warmth)
 
     def places(self, options: FoldOptions, fold_count: int) -> list[Place]:
-        def start(group: Any, ahead: bool) -> Team:
+        def start(group: Group, ahead: bool) -> Team:
             return start_group(group._replace(ahead=ahead), self._warmth)
 
         plans = places_for(self.plan, options, fold_count, detect(), usable_cores())

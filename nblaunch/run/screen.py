@@ -55,7 +55,7 @@ class Screen:
             )
             self._rows, self._overwrite = [_Row(0)], False
         for index, piece in enumerate(_CONTROL.split(text)):
-            self._control(piece, at) if index % 2 else self._write(piece, at)
+            (self._control if index % 2 else self._write)(piece, at)
 
     def _write(self, text: str, at: float) -> None:
         if text:

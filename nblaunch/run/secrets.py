@@ -5,13 +5,20 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-# Shorter values, such as "1" or "true", are no secret, and hiding them would garble the output.
+# Hiding a value such as "1" or "true" would garble the output, so a short one must be named like a secret.
 _SHORTEST = 8
+_SHORTEST_IF_NAMED = 3
+_SECRET_NAME = re.compile(r"(TOKEN|SECRET|KEY|PASS|PASSWORD|PASSWD|PWD|PIN|CREDENTIALS?)(_|$)", re.IGNORECASE)
+
+
+def _is_secret(name: str, value: str) -> bool:
+    is_switch = value.lower() in ("true", "false", "yes", "off")
+    return len(value) >= (_SHORTEST_IF_NAMED if _SECRET_NAME.search(name) and not is_switch else _SHORTEST)
 
 
 class Secrets:
     def __init__(self, variables: Mapping[str, str]) -> None:
-        self._names = {value: name for name, value in variables.items() if len(value) >= _SHORTEST}
+        self._names = {value: name for name, value in variables.items() if _is_secret(name, value)}
         self._pattern = re.compile("|".join(map(re.escape, sorted(self._names, key=len, reverse=True))))
         self._held_back: dict[str, str] = {}
 

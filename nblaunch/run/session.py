@@ -57,7 +57,7 @@ class Session:
         self.replies: dict[int, events.Parcel] = {}
         self._shared, self._team, self._task = shared, team, task
         self._log_name, self._echo = log_name, echo
-        self._stays = task.stay is not None and not task.stay.last
+        self._stays = task.stays
         self._stopping = Stopping(state, timeout_s, keeps_ranks=self._stays)
         self._meetings = Meetings(len(state.ranks))
         self._decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in state.ranks]

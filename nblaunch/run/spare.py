@@ -1,4 +1,4 @@
-"""Ranks started ahead of time, on the bet that the next launch is like the last.
+"""Ranks started ahead of time, on the bet that the next launch is like the last, or else a typical first one.
 
 They have no task and no device. They are used only if all that they were started from is still the same.
 """
@@ -6,6 +6,7 @@ They have no task and no device. They are used only if all that they were starte
 from __future__ import annotations
 
 import os
+import sys
 import threading
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ from nblaunch.events import Group
 from nblaunch.node.interpreter import Warmth
 from nblaunch.run.servers import server, start_group
 from nblaunch.run.supervisors import Team
+from nblaunch.system import environment
 
 if TYPE_CHECKING:
     from nblaunch.planning.plan import Plan
@@ -20,20 +22,28 @@ if TYPE_CHECKING:
 _MOST_RANKS = 16
 
 
+def _can_start_ahead(plan: Plan) -> bool:
+    holds_something = plan.accelerator == "tpu" or plan.options.use_port or plan.options.env or plan.placement
+    return plan.start_method == "forkserver" and plan.num_processes <= _MOST_RANKS and not holds_something
+
+
 class _Spare:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._plan: Plan | None = None
+        self._refreshed_for: object = None
         self._ready: tuple[tuple[Group, Warmth], Team] | None = None
 
-    def expect(self, plan: Plan) -> None:
-        holds_something = plan.accelerator == "tpu" or plan.options.use_port or plan.options.env or plan.placement
-        is_cheap = plan.start_method == "forkserver" and plan.num_processes <= _MOST_RANKS
-        self._plan = plan if is_cheap and not holds_something else None
+    def expect(self, plan: Plan | None) -> None:
+        self._plan, self._refreshed_for = plan if plan and _can_start_ahead(plan) else None, None
 
     def refresh(self, namespace: dict[str, Any]) -> None:
         """Bring the server, and the spare ranks if a launch is expected, up to date with the notebook."""
-        warmth = server.warmth(dict(os.environ), namespace)
+        # This runs after every cell, so it only glances. What it overlooks costs a launch time, as that looks closely.
+        glance = len(sys.modules), len(namespace), len(os.environ), os.getcwd(), len(sys.path)
+        if glance == self._refreshed_for:
+            return
+        self._refreshed_for, warmth = glance, server.warmth(environment(), namespace)
         with self._lock:
             server.warm(warmth)
             if self._plan is None:
@@ -55,7 +65,7 @@ class _Spare:
             return team
 
     def forget(self) -> None:
-        self._plan = None
+        self.expect(None)
         self.discard()
 
     def discard(self) -> None:

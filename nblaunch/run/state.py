@@ -96,6 +96,7 @@ class RunState:
     def __init__(self, title: str, size: int, now: float, tail_lines: int, noun: str = "rank") -> None:
         """With the noun "fold", each of `ranks` stands for a fold."""
         self.title, self.noun = title, noun
+        self.is_follow_up = False  # on ranks that an earlier cell launched
         self.started_at = self.active_at = now
         self.running_since: float | None = None
         self.ended_at: float | None = None

@@ -64,7 +64,7 @@ class Team:
     def is_intact(self) -> bool:
         """For one that has been left alone: whether all of it is still there."""
         while self._running and (batch := self._read(0)):
-            self._backlog += batch
+            self._backlog += [each for each in batch if not isinstance(each[1], events.Joined)]  # `joined` has those
         return self.is_running and not self.exited and not self._is_broken
 
     def close(self, wait: bool = False) -> None:

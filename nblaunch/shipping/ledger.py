@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import ModuleType
 from typing import Any
 
 from nblaunch import phrases
@@ -141,7 +142,8 @@ class Ledger:
         self._changed_in_ranks, self._bound_in_ranks = changed, summary.bound_names
 
     def stale_names(self) -> list[str]:
-        return list(dict.fromkeys([*self._stale, *(name for name in self._bound_in_ranks if name in self._namespace)]))
+        names = dict.fromkeys([*self._stale, *(name for name in self._bound_in_ranks if name in self._namespace)])
+        return [name for name in names if not isinstance(self._namespace.get(name), ModuleType)]
 
     def held_by_ranks(self) -> list[str]:
         return [name for name in self._bound_in_ranks if name not in self._namespace]

@@ -47,9 +47,14 @@ def assigned_by_notebook(targets: Iterable[Target], namespace: dict[str, Any], b
             yield from list(_present_values(root, target))
 
 
+@functools.lru_cache(maxsize=20_000)
+def _has_cue(source: str) -> bool:
+    return _PATCHING.search(source) is not None
+
+
 def placed_by_helpers(namespace: dict[str, Any]) -> Iterator[Patch]:
     """The notebook's functions that something like `@patch` put on imported code. The search is slow, hence the cue."""
-    if not any(map(_PATCHING.search, notebook_sources())):
+    if not any(map(_has_cue, notebook_sources())):
         return
     for name, module in list(sys.modules.items()):
         members = dict(vars(module)) if file_of(module) and name != "__main__" else {}

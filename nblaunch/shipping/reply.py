@@ -21,7 +21,7 @@ from nblaunch.shipping.parcel import file_for, write_parcel
 from nblaunch.shipping.pickler import Pickled
 from nblaunch.shipping.placeholders import Unreturned, describe
 from nblaunch.shipping.randomness import RandomState
-from nblaunch.shipping.returning import Loss, ReturningPickler
+from nblaunch.shipping.returning import ReturningPickler
 
 _MOST_PARTS = 64
 _MOST_BATCHES = 500
@@ -51,7 +51,7 @@ class Reply:
         self.numbered: dict[int, object] = {}  # what has been sent; held, so that its ids stay its own
         self._pickles: dict[Hashable, Pickled] = {}
         self._next_number = free_number
-        self._losses: list[Loss] = []
+        self._losses: list[object] = []
 
     def parcel(self, spill_folder: str) -> Parcel:
         if self._losses:
@@ -93,7 +93,7 @@ class Reply:
             if self.add(pickler, ("changes", targets, self._next_number), batch):
                 continue
             if len(batch) == 1:
-                self._losses.append(Loss(batch[0].target, ""))
+                self._losses.append(batch[0].target)
             else:
                 self.add_changes(pickler, batch)
 
@@ -119,14 +119,14 @@ class Reply:
         self.roots[name] = value
         if not self.add(pickler, key, value):
             self.add(pickler, key, Unreturned(describe(value)))
-            self._losses.append(Loss(value, ""))
+            self._losses.append(value)
 
     def _describe_losses(self) -> str:
-        losses = {id(loss.value): loss for loss in self._losses}
-        paths = find_paths((loss.value for loss in losses.values()), self.roots, self.namespace)
+        losses = {id(value): value for value in self._losses}
+        paths = find_paths(self._losses, self.roots, self.namespace)
         by_variable = {paths[key].variable if key in paths else "": key for key in reversed(losses)}
         named = [
-            f"`{paths[key].text}` ({describe(losses[key].value)})" if key in paths else describe(losses[key].value)
+            f"`{paths[key].text}` ({describe(losses[key])})" if key in paths else describe(losses[key])
             for key in reversed(by_variable.values())
         ]
         more = f" and {len(named) - _MOST_NAMED} more" if len(named) > _MOST_NAMED else ""

@@ -3,23 +3,18 @@
 from __future__ import annotations
 
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 from nblaunch.shipping import rules
 from nblaunch.shipping.arrays import Refer
 from nblaunch.shipping.pickler import Pickler
-from nblaunch.shipping.placeholders import Refusal, Unreturned, describe
-
-
-class Loss(NamedTuple):
-    value: object
-    reason: str
+from nblaunch.shipping.placeholders import Unreturned, describe
 
 
 class ReturningPickler(Pickler):
     def __init__(self, namespace: dict[str, Any], refer: Refer, numbers: dict[int, int]) -> None:
         self.numbers = numbers
-        self.losses: list[Loss] = []
+        self.losses: list[object] = []
         super().__init__(namespace, refer, rules.TO_NOTEBOOK)
 
     def persistent_id(self, value: object) -> int | None:
@@ -30,6 +25,6 @@ class ReturningPickler(Pickler):
             return super().reducer_override(value)
         try:
             return self.reduction(value)
-        except Exception as error:
-            self.losses.append(Loss(value, str(error) if isinstance(error, Refusal) else ""))
+        except Exception:
+            self.losses.append(value)
             return Unreturned, (describe(value),)

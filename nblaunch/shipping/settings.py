@@ -55,9 +55,13 @@ def _write_warning_filters(_: object, filters: list[tuple[Any, ...]]) -> None:
 
 
 def _loggers() -> list[logging.Logger]:
-    return [
-        logging.root,
-        *(each for each in list(logging.root.manager.loggerDict.values()) if isinstance(each, logging.Logger)),
+    """Those that differ from a new one."""
+    named: list[Any] = list(logging.root.manager.loggerDict.values())
+    return [logging.root] + [
+        each
+        for each in named
+        if type(each) is not logging.PlaceHolder
+        and (each.level or each.handlers or each.filters or each.disabled or not each.propagate)
     ]
 
 
@@ -191,11 +195,11 @@ class LoggerSetup(NamedTuple):
 
 def read_logger_setups() -> list[LoggerSetup]:
     """The notebook's handlers and filters. A library sets up its own again when a rank imports it."""
-    setups = []
+    setups, is_librarys = [], functools.cache(is_library)
     for logger in _loggers():
         if not (logger.handlers or logger.filters) or logger.name.endswith(("KernelApp", "IPythonApp")):
             continue
-        if is_library(logger.name.partition(".")[0]):
+        if is_librarys(logger.name.partition(".")[0]):
             handlers = [
                 each for each in logger.handlers if isinstance(each, logging.FileHandler) or _is_notebooks(each)
             ]

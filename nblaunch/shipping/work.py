@@ -12,10 +12,10 @@ CONTEXT_NAMES = ("rank", "local_rank", "world_size", "device")
 
 class Call(NamedTuple):
     function: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    takes_index: bool
-    argument_names: tuple[str, ...]  # the notebook's name for each of args and kwargs, for messages
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = {}  # noqa: RUF012
+    takes_index: bool = False
+    argument_names: tuple[str, ...] = ()  # the notebook's name for each of args and kwargs, for messages
     folds: tuple[Any, ...] | None = None  # one of these is the first argument
 
     def run(self, namespace: dict[str, Any], rank: int, fold: int) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from nblaunch.ranks import collectives, context
 from nblaunch.shipping.devices import move_state_to_parameters
 
+T = TypeVar("T")
 Slot = tuple[nn.Module, str]
 
 
@@ -27,8 +28,12 @@ def parameter_slots(model: nn.Module) -> dict[Slot, nn.Parameter]:
     }
 
 
-def live_optimizers() -> list[Optimizer]:
-    return [each for each in gc.get_objects() if issubclass(type(each), Optimizer) and "param_groups" in vars(each)]
+def instances_of(base: type[T]) -> list[T]:
+    """Not by gc.get_objects(), whose list would hold tensors that another thread is just freeing."""
+    classes = [base]
+    for cls in classes:
+        classes += cls.__subclasses__()
+    return [each for each in gc.get_referrers(*classes) if issubclass(type(each), base)]
 
 
 @contextlib.contextmanager
@@ -40,8 +45,12 @@ def keeping_optimizers(model: nn.Module) -> Iterator[None]:
     for (module, name), parameter in before.items():
         if successors.setdefault(parameter, getattr(module, name)) is not getattr(module, name):
             setattr(module, name, successors[parameter])
-    for optimizer in live_optimizers():
-        if any(parameter in successors for group in optimizer.param_groups for parameter in group["params"]):
+    for optimizer in instances_of(Optimizer):
+        if any(
+            parameter in successors
+            for group in vars(optimizer).get("param_groups", ())
+            for parameter in group["params"]
+        ):
             for group in optimizer.param_groups:
                 group["params"][:] = [successors.get(parameter, parameter) for parameter in group["params"]]
             states = {successors.get(parameter, parameter): state for parameter, state in optimizer.state.items()}

@@ -17,7 +17,6 @@ from nblaunch.training.loaders import prepare_loader
 from nblaunch.training.normalization import share_statistics
 from nblaunch.training.parameters import keeping_optimizers, start_from_rank_zero
 from nblaunch.training.replica import replicate
-from nblaunch.training.whole import prepared_models
 from nblaunch.training.xla import end_steps_with_optimizers
 
 _SHARD_MODES = (None, "fsdp", "optimizer")
@@ -63,7 +62,8 @@ def _check(objects: tuple[Any, ...], shard: str | None) -> None:
 
 
 def _prepare_model(model: nn.Module, shard: str | None) -> None:
-    if model in prepared_models or isinstance(model, nn.parallel.DistributedDataParallel):
+    me = context.current()
+    if (me and model in me.prepared_models) or isinstance(model, nn.parallel.DistributedDataParallel):
         return
     device, spread = context.device(), context.world_size() > 1
     if spread and any(map(nn.parameter.is_lazy, model.parameters())):
@@ -80,8 +80,8 @@ def _prepare_model(model: nn.Module, shard: str | None) -> None:
         replicate(model)
     if device.type == "xla":
         end_steps_with_optimizers()
-    if context.current():
-        prepared_models[model] = None
+    if me:
+        me.prepared_models[model] = None
 
 
 def _prepare_other(each: Any, shard: str | None, train: bool | None) -> Any:

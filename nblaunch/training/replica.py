@@ -1,10 +1,12 @@
 """Average a model's gradients by the end of backward(), while it stays the same object of the same class.
 
 DDP does the work whenever it can, overlapped with the backward pass. It misses gradients that come
-through another method, from a second backward(), or for layers unfrozen later, and it doesn't run on
-XLA. Whatever it missed is averaged at the end.
+through another method, from a second backward(), or for layers unfrozen later, and it runs neither on
+XLA nor with reentrant checkpointing. Whatever it missed is averaged at the end.
 """
 
+import functools
+import itertools
 import weakref
 from collections import defaultdict
 from typing import Any
@@ -44,8 +46,9 @@ class _Outputs(nn.Module):
 class _Replica:
     def __init__(self, model: nn.Module) -> None:
         self._model, self._call = model, model._compiled_call_impl or model._call_impl
-        self._is_first_batch = True
-        self._backward: int | None = None  # the pass at whose end we are to run
+        self._rank, self._is_first_batch = context.current(), True
+        self._passes: set[int] = set()  # at whose end we are to run
+        self._has_grown: dict[torch.Tensor, bool] = {}  # each gradient, since the last average
         self._averaged: set[torch.Tensor] = set()
         self._ddp = None
         if context.device().type != "xla" and any(parameter.requires_grad for parameter in model.parameters()):
@@ -66,32 +69,40 @@ class _Replica:
         if self._is_first_batch and self._model.training:
             self._is_first_batch = False
             _report_batch(args, kwargs)
+            self._ddp = None if _has_nested_backward(outputs) else self._ddp
         return self._ddp(outputs) if self._ddp else outputs
 
     def _watch(self, parameter: nn.Parameter) -> None:
         if parameter.is_floating_point() or parameter.is_complex():
             replica, trainable = weakref.ref(self), parameter.requires_grad
 
-            def on_gradient(_: torch.Tensor) -> None:
+            def on_gradient(grown: torch.Tensor) -> None:
                 if alive := replica():
-                    alive._expect_end_of_backward()
+                    alive._average_at_end_of_pass(grown)
 
             parameter.requires_grad_(True).register_post_accumulate_grad_hook(on_gradient)
             parameter.requires_grad_(trainable)
 
-    def _expect_end_of_backward(self) -> None:
-        if self._backward != (backward := torch._C._current_graph_task_id()):
-            self._backward = backward
-            torch.autograd.Variable._execution_engine.queue_callback(self._average_the_rest)
+    def _average_at_end_of_pass(self, parameter: torch.Tensor) -> None:
+        self._has_grown[parameter] = True
+        if (backward := torch._C._current_graph_task_id()) not in self._passes:
+            self._passes.add(backward)
+            torch.autograd.Variable._execution_engine.queue_callback(
+                functools.partial(self._average_the_rest, backward)
+            )
 
     @torch.no_grad()
-    def _average_the_rest(self) -> None:
+    def _average_the_rest(self, backward: int) -> None:
+        self._passes.remove(backward)
         missed = [each for each in self._model.parameters() if each.requires_grad and each not in self._averaged]
+        grown = [each.grad is not None and self._has_grown.get(each, True) for each in missed]
         self._averaged.clear()
+        self._has_grown = dict.fromkeys(self._has_grown, False)
         if missed and missed[0].device.type == "xla":
-            xla.average([parameter.grad for parameter in missed if parameter.grad is not None])
+            with context.acting_as(self._rank):  # this is a thread of autograd's
+                xla.average([each.grad for each in itertools.compress(missed, grown) if each.grad is not None])
         elif missed:
-            _average(missed)
+            _average(missed, grown)
 
 
 def _average_bucket(averaged: set[torch.Tensor], bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
@@ -101,11 +112,9 @@ def _average_bucket(averaged: set[torch.Tensor], bucket: dist.GradBucket) -> tor
     return averaging
 
 
-def _average(parameters: list[nn.Parameter]) -> None:
+def _average(parameters: list[nn.Parameter], grown: list[bool]) -> None:
     """A parameter that has a gradient on no rank keeps None, so that optimizers still skip it."""
-    has_gradient = torch.tensor([each.grad is not None for each in parameters], dtype=torch.int32).to(
-        parameters[0].device
-    )
+    has_gradient = torch.tensor(grown, dtype=torch.int32, device=parameters[0].device)
     dist.all_reduce(has_gradient)
     by_type = defaultdict(list)
     for parameter, used in zip(parameters, has_gradient.tolist(), strict=True):
@@ -120,6 +129,17 @@ def _average(parameters: list[nn.Parameter]) -> None:
         dist.all_reduce(flat)
         for gradient, mean in zip(gradients, flat.split([each.numel() for each in gradients]), strict=True):
             gradient.copy_(mean.view_as(gradient))
+
+
+def _has_nested_backward(outputs: object) -> bool:
+    """Reentrant checkpointing hides parameters from DDP, which then takes them for unused."""
+    pending = [each.grad_fn for each in tree_leaves(outputs) if isinstance(each, torch.Tensor)]
+    seen = set()
+    while pending:
+        if (node := pending.pop()) and node not in seen:
+            seen.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+    return any(node.name() == "CheckpointFunctionBackward" for node in seen)
 
 
 def _report_batch(*inputs: object) -> None:

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import contextlib
 import sys
-import weakref
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 import torch
@@ -21,9 +21,7 @@ from nblaunch.shipping.rules import kind
 from nblaunch.training.normalization import SharedStatistics
 from nblaunch.training.parameters import Slot
 
-# A dict for its order, which is the same on every rank.
-prepared_models: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()
-
+_SPLITTERS = ("torch_xla", "torch.distributed.fsdp", "torch.distributed.optim")
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks")
 _HOOK_FLAGS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_load_state_dict_post_hooks")
 
@@ -50,7 +48,7 @@ class _Training:
     """The models and optimizers within reach, in an order that is the same on every rank."""
 
     def __init__(self, objects: Iterable[object]) -> None:
-        found = [each for each in (*prepared_models, *objects) if isinstance(each, (nn.Module, Optimizer))]
+        found = [each for each in objects if isinstance(each, (nn.Module, Optimizer))]
         roots = [each for each in found if isinstance(each, nn.Module)]
         self.modules = list({id(module): module for root in roots for module in root.modules()}.values())
         optimizers = [vars(each).get("sharded", each) for each in found if isinstance(each, Optimizer)]
@@ -109,10 +107,10 @@ def plain_and_whole(
     if not wanted:
         yield
         return
-    could_be_split = (
-        prepared_models or {"torch_xla", "torch.distributed.fsdp", "torch.distributed.optim"} & sys.modules.keys()
-    )
-    training = _Training(objects if could_be_split else ())
+    me = context.current()
+    assert me
+    could_be_split = me.prepared_models or any(name in sys.modules for name in _SPLITTERS)
+    training = _Training(chain(me.prepared_models, objects) if could_be_split else ())
     own = training.own_part()
     if any(own):
         collectives.deposit(own)

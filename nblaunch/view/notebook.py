@@ -50,7 +50,8 @@ class NotebookView:
                 self._show_display(index, display, "", state)
 
     def finish(self, state: RunState) -> None:
-        self._show("top", saved.summary(state))
+        if self._panel or not state.is_follow_up or state.status != "done":
+            self._show("top", saved.summary(state))
         if self._panel:
             self._panel.close()
         entries = saved.log_entries(state)

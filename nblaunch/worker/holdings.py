@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import chain
 from typing import Any
 
 import torch
@@ -65,23 +66,25 @@ class Holdings:
 
     def reply(self, task: events.Task, value: object, error: BaseException | None) -> events.Parcel:
         work, reply = self._work, Reply(self._namespace, self._objects, self._free_number)
-        stays = task.stay is not None and not task.stay.last
         is_asked = value is not None if isinstance(work, Call) else bool(work.gather) and work.folds is None
         # Kept ranks join their shards only when a cell asks for something.
-        joins = not stays or (isinstance(work, Cell) and bool(work.out or work.gather))
+        joins = not task.stays or (isinstance(work, Cell) and bool(work.out or work.gather))
         variables = [each for _, each in sorted(self._namespace.items())]
         with plain_and_whole(
-            [*self._objects.values(), *variables, value], self._parameters, self._context.reports or is_asked, joins
+            chain(self._objects.values(), variables, [value]),
+            self._parameters,
+            self._context.reports or is_asked,
+            joins,
         ):
             if isinstance(work, Call):
                 self._add_call(reply, work, value)
             elif work.folds is not None:
                 self._add_fold(reply, work, value)
             else:
-                self._add_cell(reply, work, value, stays)
+                self._add_cell(reply, work, value, task.stays)
             if error:
                 reply.add(reply.copier(), ("error",), error, count_losses=False)
-            if stays:
+            if task.stays:
                 reply.summary.unfit = obstacle_to_recovery(self._context)
             return reply.parcel(self._context.spill_folder)
 

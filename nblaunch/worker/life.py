@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 
 from nblaunch.channel import Channel
-from nblaunch.events import Group, Release, Task
+from nblaunch.events import Group, Release, Task, Waiting
 from nblaunch.ranks import context
 from nblaunch.ranks.group import DefaultGroup
 from nblaunch.ranks.link import Link
@@ -25,6 +25,7 @@ from nblaunch.worker.prompts import route_prompts_to_notebook
 from nblaunch.worker.rehearsal import rehearse
 from nblaunch.worker.task import report_error, run_task
 from nblaunch.worker.threads import limit_threads
+from nblaunch.worker.usage import UsageReporter
 
 
 class CheckIn(NamedTuple):
@@ -50,12 +51,13 @@ class _Process:
 def live(rank: int, group: Group, door: socket.socket, device: torch.device, ranks_in_process: int = 1) -> None:
     me = _check_in(rank, group, door, device, threaded=ranks_in_process > 1)
     try:
+        holdings, usage = Holdings(me), UsageReporter(me)
         _get_ready(me, group, ranks_in_process)
-        holdings, task = Holdings(me), _next_task(me)
+        task = _next_task(me)
         _take_device(me, group)
-        run_task(task, me, holdings, interactive=group.interactive)
-        while task.stay and not task.stay.last:
-            run_task(task := _next_task(me), me, holdings, interactive=group.interactive)
+        run_task(task, me, holdings, usage, interactive=group.interactive)
+        while task.stays:
+            run_task(task := _next_task(me), me, holdings, usage, interactive=group.interactive)
     except EOFError:  # the notebook had no task for us
         pass
     except BaseException as error:
@@ -118,6 +120,7 @@ def _get_ready(me: context.Context, group: Group, ranks_in_process: int) -> None
             me.default_group.start()
     if group.ahead:
         rehearse()
+        me.link.tell(Waiting())
 
 
 def _next_task(me: context.Context) -> Task:

@@ -39,7 +39,7 @@ def adopt_surroundings(group: Group) -> None:
     listen_for_interrupts()
     for name in os.environ.keys() - group.environment.keys():
         del os.environ[name]
-    os.environ.update(group.environment)
+    os.environ.update(group.environment, TORCHELASTIC_RESTART_COUNT=str(group.attempt))
     time.tzset()
     os.chdir(group.folder)
     sys.path[:] = group.import_path

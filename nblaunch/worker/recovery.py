@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 from typing import Any
 
 import torch.distributed as dist
@@ -14,8 +13,7 @@ from nblaunch.ranks import collectives
 from nblaunch.ranks.context import Context
 from nblaunch.shipping.graph import reachable
 from nblaunch.shipping.rules import kind
-from nblaunch.training.parameters import start_from_rank_zero
-from nblaunch.training.whole import prepared_models
+from nblaunch.training.parameters import instances_of, start_from_rank_zero
 
 _DDP = nn.parallel.DistributedDataParallel
 
@@ -25,7 +23,7 @@ def obstacle_to_recovery(context: Context) -> str:
         return ""
     if context.device.type == "xla":
         return "XLA can't repair its collectives"
-    models = [*prepared_models, *(each for each in context.namespace.values() if isinstance(each, nn.Module))]
+    models = [*context.prepared_models, *(each for each in context.namespace.values() if isinstance(each, nn.Module))]
     if any(kind(type(parameter)) == "torch.DTensor" for model in models for parameter in model.parameters()):
         return "a sharded model can't be brought back in step"
     optimizers = (each for each in context.namespace.values() if isinstance(each, Optimizer))
@@ -38,12 +36,11 @@ def recover(context: Context) -> None:
     if context.default_group is None:
         return
     context.default_group.remake()
-    for each in gc.get_objects():
-        if issubclass(type(each), _DDP):
-            each._update_process_group(dist.group.WORLD)
+    for wrapper in instances_of(_DDP):
+        wrapper._update_process_group(dist.group.WORLD)
     held = list(reachable(*(value for _, value in sorted(context.namespace.items()))).values())
     models = [
-        *prepared_models,
+        *context.prepared_models,
         *(each for each in held if isinstance(each, _DDP) and type(each.module).__name__ != "_Outputs"),
     ]
     parameters = {parameter for model in models for parameter in model.parameters()}

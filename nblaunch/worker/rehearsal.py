@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from importlib import invalidate_caches
 from typing import Any
 
 import torch
@@ -14,8 +15,9 @@ from nblaunch.shipping.work import Call
 
 
 def rehearse() -> None:
+    invalidate_caches()
     namespace: dict[str, Any] = {}
-    parcel = ship(Call(torch.neg, (torch.ones(1),), {}, False, ("x",)), namespace, Needs(), 1).parcel
+    parcel = ship(Call(torch.neg, (torch.ones(1),), argument_names=("x",)), namespace, Needs(), 1).parcel
     with parcel.file:
         arrival = unpack(parcel, namespace, torch.device("cpu"), {})
     baseline, reply = Baseline(namespace, arrival.memory), Reply(namespace, arrival.objects, arrival.free_number)

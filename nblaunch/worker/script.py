@@ -30,7 +30,8 @@ def run_script(target: str, is_module: bool, function: str | None, arguments: li
         if not callable(entry):
             raise AttributeError(f"{target} has no function {function!r}.")
         required = [each for each in inspect.signature(entry).parameters.values() if each.default is each.empty]
-        entry(rank()) if any(each.kind <= each.POSITIONAL_OR_KEYWORD for each in required) else entry()
+        takes_index = any(each.kind <= each.POSITIONAL_OR_KEYWORD for each in required)
+        entry(*([rank()] if takes_index else []))
     elif is_module:
         runpy.run_module(target, run_name="__main__", alter_sys=True)
     else:

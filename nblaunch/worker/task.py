@@ -27,8 +27,11 @@ class _Outcome:
     error: BaseException | None = None
 
 
-def run_task(task: events.Task, context: Context, holdings: Holdings, *, interactive: bool) -> None:
-    link, usage = context.link, UsageReporter(context)
+def run_task(
+    task: events.Task, context: Context, holdings: Holdings, usage: UsageReporter, *, interactive: bool
+) -> None:
+    link = context.link
+    usage.start()
     context.spill_folder = task.spill_folder
     link.tell(events.Started())
     outcome = _run(task, context, holdings)
@@ -69,7 +72,10 @@ def _run(task: events.Task, context: Context, holdings: Holdings) -> _Outcome:
 
 def _catch_up(stay: events.Stay, context: Context) -> None:
     for name, value in stay.variables.items():
-        os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
     if stay.folder:
         os.chdir(stay.folder)
     sys.path += [entry for entry in stay.import_path if entry not in sys.path]

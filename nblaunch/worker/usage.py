@@ -18,20 +18,26 @@ _IDLE_WORTH_A_NOTE_S = 10
 class UsageReporter:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._started_at = time.monotonic()
-        self._stopped = threading.Event()
+        self._running = threading.Event()
         threading.Thread(target=self._report, name="nblaunch-usage", daemon=True).start()
+
+    def start(self) -> None:
+        self._started_at = time.monotonic()
+        self._running.set()
 
     def _report(self) -> None:
         device = self._context.device
-        while not self._stopped.wait(_INTERVAL_S):
+        while self._running.wait():
+            time.sleep(_INTERVAL_S)
+            if not self._running.is_set():
+                continue
             on_device = torch.cuda.memory_reserved(device) if device.type == "cuda" else None
             self._context.link.tell(events.Usage(psutil.Process().memory_info().rss, on_device))
-            if device.type == "cuda" and not self._stopped.is_set():
+            if device.type == "cuda":
                 self._note_other_gpus()
 
     def stop(self) -> None:
-        self._stopped.set()
+        self._running.clear()
         device = self._context.device
         if device.type != "cuda":
             return
