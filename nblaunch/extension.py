@@ -6,12 +6,14 @@ import contextlib
 import functools
 import os
 import sys
+from importlib import import_module
 from typing import Any
 
 from nblaunch.flags import MAGIC_PARSER
-from nblaunch.modules import edited_modules, running_shell
+from nblaunch.modules import running_shell
 from nblaunch.run.servers import server
 from nblaunch.run.spare import spare
+from nblaunch.shipping.reloads import loaded_versions
 
 
 def distributed(line: str, cell: str | None = None) -> Any:
@@ -33,7 +35,7 @@ distributed.__doc__ = f"{distributed.__doc__}\n{MAGIC_PARSER.format_help()}"
 
 def _get_ready(*_: object) -> None:
     """After each cell, prepare for the next launch while the user reads on."""
-    edited_modules()  # notes the files of the modules that the cell imported
+    loaded_versions()  # notes the files of the modules that the cell imported
     if "torch" in sys.modules:
         _expect_the_first_launch()
     if sys.platform == "linux" and not os.environ.get("COLAB_TPU_ADDR"):
@@ -43,11 +45,9 @@ def _get_ready(*_: object) -> None:
 
 @functools.cache
 def _expect_the_first_launch() -> None:
-    import nblaunch.launcher
-    import nblaunch.magic  # noqa: F401
-    from nblaunch.launch import expect_a_first_launch
-
-    expect_a_first_launch()
+    for way_in in ("nblaunch.launcher", "nblaunch.magic"):
+        import_module(way_in)
+    import_module("nblaunch.launch").expect_a_first_launch()
 
 
 def load_ipython_extension(shell: Any) -> None:
@@ -58,8 +58,8 @@ def load_ipython_extension(shell: Any) -> None:
 
 
 def unload_ipython_extension(shell: Any) -> None:
-    if magic := sys.modules.get("nblaunch.magic"):
-        magic.stop_kept(discard=False)
+    if (magic := sys.modules.get("nblaunch.magic")) and magic.keeps_ranks():  # this may be half of a reload
+        print("nblaunch: The kept ranks stay up until `%distributed stop`.", file=sys.stderr)
     for kind in ("line", "cell"):
         shell.magics_manager.magics[kind].pop("distributed", None)
     with contextlib.suppress(ValueError):

@@ -72,7 +72,7 @@ def run_command(line: str) -> None:
     if words == ["status"]:
         print(_kept.describe() if _kept else "No ranks are being kept.")
     elif words in (["stop"], ["stop", "--discard"]):
-        stop_kept(discard=len(words) == 2)
+        _stop_kept(discard=len(words) == 2)
     elif words[:1] == ["doctor"]:
         from nblaunch.doctor import doctor
 
@@ -84,7 +84,11 @@ def run_command(line: str) -> None:
         )
 
 
-def stop_kept(discard: bool) -> None:
+def keeps_ranks() -> bool:
+    return _kept is not None
+
+
+def _stop_kept(discard: bool) -> None:
     global _kept
     if not _kept:
         return

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import linecache
 import os
@@ -77,20 +76,3 @@ def source_of(module: object) -> str:
     path = file_of(module) or ""
     linecache.checkcache(path)
     return "".join(linecache.getlines(path)) if path.endswith(".py") else ""
-
-
-_loaded_as: dict[str, tuple[object, float]] = {}
-
-
-def edited_modules() -> list[str]:
-    """The files of the user's modules that changed on disk after this was first called for their import."""
-    edited = []
-    for name in users_module_names():
-        with contextlib.suppress(KeyError, OSError):
-            spec, path = sys.modules[name].__spec__, file_of(sys.modules[name]) or ""
-            changed_at = os.stat(path).st_mtime
-            if name not in _loaded_as or _loaded_as[name][0] is not spec:  # a reload makes a new spec
-                _loaded_as[name] = spec, changed_at
-            elif _loaded_as[name][1] != changed_at:
-                edited.append(os.path.basename(path))
-    return edited

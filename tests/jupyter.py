@@ -106,14 +106,14 @@ class Execution:
 
 
 class Notebook:
-    def __init__(self, folder, prefix=(), **variables):
+    def __init__(self, folder, prefix=(), python=PYTHON, **variables):
         self.folder, self._tag = Path(folder), uuid.uuid4().hex
         environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
         environment |= {TAG: self._tag, "IPYTHONDIR": f"{folder}/.ipython", "TPU_SKIP_MDS_QUERY": "1"}
         if sys.executable != PYTHON:  # torch_xla looks for libpython there
             environment["LD_LIBRARY_PATH"] = str(Path(PYTHON).parents[1] / "lib")
         self._manager = KernelManager(transport="ipc", ip=f"/tmp/nblaunch-test-{self._tag[:12]}")
-        argv = [*prefix, PYTHON, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+        argv = [*prefix, python, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
         self._manager._kernel_spec = KernelSpec(argv=argv, language="python")
         self._manager.start_kernel(cwd=str(folder), env=environment | variables)
         self._client = self._manager.client()

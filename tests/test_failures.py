@@ -304,6 +304,12 @@ def test_secrets_are_hidden_everywhere(nb):
     assert "s3cr3t" not in str(cell.messages) and nb.get("nblaunch.last_run().logs(0)") == "$TOKEN"
 
 
+def test_a_short_value_is_hidden_if_it_is_named_like_a_secret(nb):
+    variables = {"DB_PASSWORD": "hunter2", "TOKENIZERS_PARALLELISM": "false", "USE_KEY": "true", "SEED": "1234"}
+    nb.run(f"notebook_launcher(print, 1, args=['hunter2 false true 1234'], env={variables})")
+    assert nb.get("nblaunch.last_run().logs(0)") == "$DB_PASSWORD false true 1234\n"
+
+
 def test_listens_only_on_loopback_and_beside_another_kernel(nb, new_notebook):
     cell = start_busy(nb)
     sockets = [each for process in nb.helpers() for each in process.net_connections() if each.status == "LISTEN"]

@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.jupyter import wait_until
+
 
 @pytest.fixture
 def nb(new_notebook, tmp_path):
@@ -67,8 +69,6 @@ def test_a_users_random_py_does_not_break_the_server(nb):
 
 
 def test_spare_ranks_are_used_and_replaced_when_dead(nb):
-    from tests.jupyter import wait_until
-
     nb.run("notebook_launcher(os.getpid, 2)")
     waiting = wait_until(lambda: len(found := nb.helpers()) == 4 and {process.pid for process in found})
     assert set(nb.get("notebook_launcher(os.getpid, 2)")) <= waiting
@@ -76,3 +76,18 @@ def test_spare_ranks_are_used_and_replaced_when_dead(nb):
     youngest.kill()
     wait_until(lambda: not youngest.is_running())
     assert nb.get("notebook_launcher(nblaunch.rank, 2)") == [0, 1]
+
+
+def test_even_the_first_launch_finds_ranks_waiting_and_they_use_no_cpu(nb):
+    def paused():
+        return {each.pid for each in nb.helpers() if each.status() == "stopped"}
+
+    waiting = wait_until(lambda: len(found := paused()) == 2 and found)
+    assert set(nb.get("notebook_launcher(os.getpid, 2)")) == waiting
+
+
+def test_a_change_that_the_glance_between_cells_overlooks_still_counts(nb):
+    nb.run("os.environ['COLOUR'] = 'red'; look = lambda: (os.environ['COLOUR'], sys.path[0])")
+    nb.run("notebook_launcher(look, 2)")
+    nb.run("os.environ['COLOUR'] = 'tan'; sys.path[0] = '/elsewhere'")
+    assert nb.get("notebook_launcher(look, 2)") == [("tan", "/elsewhere")] * 2

@@ -26,6 +26,14 @@ def test_state_stays_in_the_ranks_until_asked_for(nb):
     assert "No ranks" in nb.run("%distributed status").text
 
 
+def test_an_import_makes_nothing_stale_and_a_failure_shows_the_plan(nb):
+    assert "kept" in nb.run("%%distributed 2 --keep\npass").text
+    nb.run("%%distributed\nimport os")
+    assert "Stale" not in nb.run("%distributed status").text
+    assert "ranks on" in nb.fail("%%distributed\n1 / 0").text
+    nb.run("%distributed stop")
+
+
 def test_what_the_notebook_changed_is_sent_and_nothing_else(nb):
     nb.run("""
         config, X, step, model = {"lr": 1}, np.zeros(10**6), 0, nn.Linear(1, 1)

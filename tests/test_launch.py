@@ -232,14 +232,3 @@ def test_terminal_ipython(tmp_path):
 def test_windows_is_pointed_to_wsl(tmp_path):
     done = run_script(tmp_path, "import nblaunch, sys\nsys.platform = 'win32'\nnblaunch.notebook_launcher")
     assert "WSL" in done.stderr
-
-
-def test_the_extension_unloads_and_loads_again(new_notebook):
-    nb = new_notebook()
-    nb.run("%%distributed 2\nx = 1")
-    nb.run("%unload_ext nblaunch")
-    wait_until(lambda: not nb.helpers())
-    assert "not found" in nb.start("%%distributed 2\nx = 2").finish().text
-    nb.run("%load_ext nblaunch\n%reload_ext nblaunch")
-    nb.run("%%distributed 2\nx = 3")
-    assert nb.get("x") == 3 and "--gather NAMES" in nb.get("get_ipython().find_cell_magic('distributed').__doc__")

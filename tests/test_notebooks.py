@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+KERNEL_VARIABLES = {"PIP_NO_INDEX": "1"}  # the install cells find everything there
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = [
     pytest.param(path, id=path.stem, marks=[pytest.mark.xla] * (path.stem == "tpu"))
@@ -25,7 +26,6 @@ def run_notebook(nb, path):
 
 @pytest.mark.parametrize("path", NOTEBOOKS)
 def test_example(nb, path):
-    nb.run("os.environ['PIP_NO_INDEX'] = '1'")
     shown = run_notebook(nb, path)
     expected = {
         "cross_validation": ["Reused from"],

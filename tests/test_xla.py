@@ -74,6 +74,23 @@ def test_several_replicas_train_as_the_cpu_does(tpu):
     check_same_as_plain(tpu, setup, loop, "--tpu 4", "atol=1e-5, rtol=1e-4")
 
 
+def test_a_replica_that_replies_leaves_the_others_models_alone(tpu):
+    tpu.run("""
+        def wait_for(name):
+            while not Path(name).exists(): time.sleep(0.01)
+        class SlowToPickle:
+            def __reduce__(self):
+                Path("replying").touch(); wait_for("looked")
+                return int, ()
+        def job():
+            net = nblaunch.prepare(nn.Linear(1, 1))
+            if nblaunch.rank() == 0: return SlowToPickle()
+            wait_for("replying"); where = net.weight.device.type; Path("looked").touch()
+            return where
+    """)
+    assert tpu.get("notebook_launcher(job, 2, accelerator='tpu')") == [0, "xla"]
+
+
 def test_prepared_loaders_divide_batches_among_replicas(tpu):
     tpu.run("loader = torch.utils.data.DataLoader(range(16), 8, shuffle=True)")
     tpu.run(

@@ -16,7 +16,7 @@ import torch
 
 from nblaunch.modules import file_of, source_of
 from nblaunch.shipping import arrays, patches
-from nblaunch.shipping.definitions import cell_contents, is_importable
+from nblaunch.shipping.definitions import CLASS_CACHES, cell_contents, is_importable
 from nblaunch.shipping.history import parse_quietly
 from nblaunch.shipping.memory import address
 from nblaunch.shipping.outbound import Shipment
@@ -27,16 +27,7 @@ from nblaunch.shipping.work import Call
 
 _ATOMS = (str, bytes, int, float, complex, bool, type(None))
 # They hold line numbers, addresses and caches.
-_INCIDENTAL = (
-    "__firstlineno__",
-    "__slotnames__",
-    "_abc_impl",
-    "__doc__",
-    "__dict__",
-    "__weakref__",
-    "__signature__",
-    "__pydantic_",
-)
+_INCIDENTAL = (*CLASS_CACHES, "__firstlineno__", "__doc__", "__dict__", "__weakref__", "__signature__", "__pydantic_")
 
 
 class _Hasher:

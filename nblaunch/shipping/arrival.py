@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import linecache
+from collections.abc import Collection, Iterator
 from importlib import import_module
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +15,7 @@ from nblaunch.shipping.memory import Incoming
 from nblaunch.shipping.outbound import Ambience
 from nblaunch.shipping.parcel import Reader
 from nblaunch.shipping.randomness import RandomState
+from nblaunch.shipping.reloads import reload_like_the_notebook
 from nblaunch.shipping.settings import apply_settings
 from nblaunch.shipping.work import Work
 
@@ -38,6 +41,7 @@ def unpack(parcel: Parcel, namespace: dict[str, Any], device: torch.device, earl
         linecache.cache[filename] = (sum(map(len, lines)), None, lines, filename)
     if ambience.script:
         namespace["__file__"] = ambience.script
+    reload_like_the_notebook(ambience.reloaded)
     for name in ambience.imports:
         import_module(name)
     work, _, other_changes, extras, definitions = reader.load("work")
@@ -57,5 +61,11 @@ def unpack(parcel: Parcel, namespace: dict[str, Any], device: torch.device, earl
         ambience.random_state,
         free_number=max(reader.objects) + 1,
         delivered=[*ambience.delivered, *ambience.dropped],
-        updated=[change.target for change in (*changes, *other_changes)],
+        updated=[*(change.target for change in (*changes, *other_changes)), *_parts_of(ambience.reloaded, earlier)],
     )
+
+
+def _parts_of(modules: Collection[str], objects: dict[int, Any]) -> Iterator[Any]:
+    for each in objects.values() if modules else ():
+        if isinstance(each, (ModuleType, type)) and getattr(each, "__module__", each.__name__) in modules:
+            yield each

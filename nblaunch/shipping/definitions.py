@@ -14,6 +14,7 @@ import sys
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
+CLASS_CACHES = ("__slotnames__", "_abc_impl")  # which Python adds to a class by itself
 _FUNCTION_FIELDS = (
     "__qualname__",
     "__module__",

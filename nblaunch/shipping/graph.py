@@ -17,7 +17,6 @@ from nblaunch.shipping.definitions import cell_contents, is_importable, is_scope
 from nblaunch.shipping.names import code_names
 
 _ATOMS = frozenset({str, bytes, int, float, bool, complex, type(None)})
-_MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 
 
 class Path(NamedTuple):
@@ -42,8 +41,9 @@ def _members(value: Any) -> Iterator[tuple[str, Any]]:
         yield from (("[...]", item) for item in value.flat)
     with contextlib.suppress(AttributeError):
         attributes = object.__getattribute__(value, "__dict__") if not isinstance(value, type) else vars(value)
-        for table in _MODULE_TABLES if isinstance(value, torch.nn.Module) else ():
-            yield from ((f".{name}", item) for name, item in attributes.get(table, {}).items())
+        if isinstance(value, torch.nn.Module):
+            parts = *value.named_children(), *value.named_parameters(recurse=False), *value.named_buffers(recurse=False)
+            yield from ((f".{name}", item) for name, item in parts)
         yield from ((f".{name}", item) for name, item in attributes.items())
     if not isinstance(value, (type, FunctionType)) and type(value) not in (list, tuple):
         yield from (("" if isinstance(item, type) else "...", item) for item in gc.get_referents(value))

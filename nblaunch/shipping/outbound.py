@@ -17,8 +17,8 @@ import cloudpickle
 from nblaunch import phrases
 from nblaunch.errors import ShippingError
 from nblaunch.events import Parcel
-from nblaunch.modules import edited_modules, is_library
-from nblaunch.shipping import history, patches, rules
+from nblaunch.modules import is_library
+from nblaunch.shipping import history, patches, reloads, rules
 from nblaunch.shipping.changes import Change, write_memory
 from nblaunch.shipping.graph import Path, find_paths
 from nblaunch.shipping.kinds import is_stateful
@@ -54,6 +54,7 @@ class Ambience(NamedTuple):
 
     sources: dict[str, list[str]]
     imports: list[str]
+    reloaded: dict[str, bool]
     settings: dict[int, Any]
     random_state: RandomState | None
     script: str | None
@@ -72,6 +73,7 @@ class Earlier:
     extras: dict[str, Any] = field(default_factory=dict)
     settings: dict[int, Any] = field(default_factory=dict)
     random_state: bytes = b""
+    versions: dict[str, reloads.Version] = field(default_factory=dict)
     changes: list[Change] = field(default_factory=list)
     dropped: list[str] = field(default_factory=list)
 
@@ -123,9 +125,12 @@ class _Packer(Pickler):
         ]
         self.patch_ids = {id(patch.value) for patch in self.patches}
         self.left_behind = set(earlier.names)
+        self.versions = reloads.loaded_versions()
+        self.reloaded = reloads.reloaded_between(earlier.versions, self.versions)
+        unsent = {name: each for name, each in self.versions.items() if name not in earlier.versions}
         self.notes = [
             f"{name} has changed since the notebook imported it. The ranks import it as it is now."
-            for name in edited_modules()
+            for name in reloads.edited_files(unsent)
         ]
 
     def pack(self) -> Pickled:
@@ -135,7 +140,7 @@ class _Packer(Pickler):
             self.names_read: set[str] = set()
             self.extras: dict[str, Any] = {}
             self.files: set[str] = set()
-            self.modules: set[str] = set()
+            self.modules = set(self.reloaded)
             self.definitions: dict[str, Any] = {}
             self.rebound: frozenset[str] = frozenset()
             self.extra: tuple[str, object, bool] | None = None
@@ -184,7 +189,8 @@ class _Packer(Pickler):
         for extra in extras:
             label = extra[0]
             self.extras[label] = extra[1].value if isinstance(extra[1], patches.Patch) else extra[1]
-            before = self.earlier.extras.get(label, self)
+            is_undone = self.reloaded and isinstance(extra[1], patches.Patch)
+            before = self if is_undone else self.earlier.extras.get(label, self)
             is_sent = before is self.extras[label] or (isinstance(before, LoggerSetup) and before == extra[1])
             if label not in self.left_behind and not is_sent:
                 yield self._extra(extra)
@@ -274,10 +280,11 @@ class _Packer(Pickler):
         settings = {key: value for key, value in read_settings().items() if self.earlier.settings.get(key) != value}
         self.earlier.settings.update(settings)
         random_state, before = read_random_state(), self.earlier.random_state
-        self.earlier.random_state = random_state.digest()
+        self.earlier.random_state, self.earlier.versions = random_state.digest(), self.versions
         return Ambience(
             sources,
             imports,
+            self.reloaded,
             settings,
             None if before == self.earlier.random_state else random_state,
             self.namespace.get("__file__"),

@@ -26,8 +26,8 @@ class Refusal(Exception):
 class Unreturned:
     """In the notebook, where a value would be that couldn't come back. Using it fails, and says why."""
 
-    def __init__(self, description: str, parts: dict[str, Any] | None = None) -> None:
-        vars(self).update(parts or {}, _description=description)
+    def __init__(self, description: str, parts: dict[str, Any] | None = None, text: str = "") -> None:
+        vars(self).update(parts or {}, _description=description, _text=text)
 
     def __repr__(self) -> str:
         return str(vars(self).get("_text") or f"<{self._description}, left in the ranks>")

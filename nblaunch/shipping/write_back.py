@@ -65,7 +65,7 @@ def add_write_back(reply: Reply, cell: Cell, baseline: Baseline, value: object) 
 
 def add_last_value(reply: Reply, pickler: ReturningPickler, value: object) -> None:
     if value is not None and not (reply.add(pickler, ("value",), value, count_losses=False) and not pickler.losses):
-        reply.add(pickler, ("value",), Unreturned(describe(value), {"_text": repr(value)}))
+        reply.add(pickler, ("value",), Unreturned(describe(value), text=repr(value)))
 
 
 def _without_shards(found: list[Change], baseline: Baseline, reply: Reply) -> list[Change]:

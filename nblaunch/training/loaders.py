@@ -14,6 +14,7 @@ from torch.utils import data
 
 from nblaunch.ranks import collectives, context
 from nblaunch.shipping.randomness import read_random_state, restore_random_state
+from nblaunch.shipping.rules.pytorch import LOADER_WORKERS
 from nblaunch.training import xla
 
 _SHUFFLING = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
@@ -71,7 +72,7 @@ class _BlockOfBatches(_Drawn):
 def _with_sampler(loader: Any, divide: Callable[[Any], _Drawn]) -> Any:
     divided = copy.copy(loader)  # which keeps every option, and a subclass's behaviour
     name = "sampler" if loader.batch_sampler is None else "batch_sampler"
-    vars(divided).update({name: divide(getattr(loader, name)), "_iterator": None})
+    vars(divided).update({name: divide(getattr(loader, name)), LOADER_WORKERS: None})
     return divided
 
 

@@ -43,7 +43,7 @@ def unwrap(model: nn.Module) -> nn.Module:
     while True:
         if isinstance(model, (nn.parallel.DistributedDataParallel, nn.DataParallel)):
             model = model.module
-        elif "_orig_mod" in model._modules:
+        elif "_orig_mod" in dict(model.named_children()):
             model = model.get_submodule("_orig_mod")
         else:
             return model

@@ -27,7 +27,7 @@ _SAME_BATCH = (
 )
 
 
-class _Outputs(nn.Module):
+class Outputs(nn.Module):
     """What DDP wraps: it has the model's parameters, and is called on the model's outputs."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -53,7 +53,7 @@ class _Replica:
         self._ddp = None
         if context.device().type != "xla" and any(parameter.requires_grad for parameter in model.parameters()):
             self._ddp = nn.parallel.DistributedDataParallel(
-                _Outputs(model), find_unused_parameters=True, init_sync=False
+                Outputs(model), find_unused_parameters=True, init_sync=False
             )
             self._ddp.register_comm_hook(self._averaged, _average_bucket)
         for parameter in model.parameters():

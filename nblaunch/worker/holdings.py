@@ -120,7 +120,7 @@ class Holdings:
         self._changed |= {id(change.target) for change in baseline.changes(skipping=self._changed)}
         # FSDP and XLA train stand-ins, and leave the parameters that the notebook knows as they were.
         stood_in_for = {
-            id(each) for (module, name), each in self._parameters.items() if module._parameters.get(name) is not each
+            id(each) for (module, name), each in self._parameters.items() if getattr(module, name, None) is not each
         }
         changed = (self._changed | stood_in_for) & baseline.numbers.keys()
         reply.summary.changed_numbers = {baseline.numbers[key] for key in changed}

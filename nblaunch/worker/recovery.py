@@ -14,6 +14,7 @@ from nblaunch.ranks.context import Context
 from nblaunch.shipping.graph import reachable
 from nblaunch.shipping.rules import kind
 from nblaunch.training.parameters import instances_of, start_from_rank_zero
+from nblaunch.training.replica import Outputs
 
 _DDP = nn.parallel.DistributedDataParallel
 
@@ -41,7 +42,7 @@ def recover(context: Context) -> None:
     held = list(reachable(*(value for _, value in sorted(context.namespace.items()))).values())
     models = [
         *context.prepared_models,
-        *(each for each in held if isinstance(each, _DDP) and type(each.module).__name__ != "_Outputs"),
+        *(each for each in held if isinstance(each, _DDP) and not isinstance(each.module, Outputs)),
     ]
     parameters = {parameter for model in models for parameter in model.parameters()}
     optimizers = [each for each in held if isinstance(each, Optimizer) and _trains_any(each, parameters)]

@@ -24,6 +24,8 @@ from nblaunch.shipping.rules.tables import (
     same,
 )
 
+LOADER_WORKERS = "_iterator"  # where a loader keeps persistent ones
+
 
 @rule(TO_RANKS, "torch.device")
 def _device(device: torch.device) -> Any:
@@ -52,8 +54,8 @@ def _set_attributes(target: object, attributes: dict[str, Any]) -> None:
 
 @rule(EITHER_WAY, "torch.Module")
 def _parametrized_module(module: torch.nn.Module) -> Any:
-    parametrized = "parametrizations" in vars(module).get("_modules", ())
-    return by_attributes(module) if parametrized else NotImplemented
+    is_parametrized = torch.nn.utils.parametrize.is_parametrized(module)
+    return by_attributes(module) if is_parametrized else NotImplemented
 
 
 @rule(EITHER_WAY, "torch.ScriptModule", "torch.ScriptFunction")
@@ -105,9 +107,9 @@ def _compile(context: Any, function: Any) -> Any:
 
 
 @rule(EITHER_WAY, "torch.DataLoader")
-def _loader(loader: Any) -> Any:
-    has_workers = vars(loader).get("_iterator") is not None
-    return by_attributes(loader, _iterator=None) if has_workers else NotImplemented
+def _loader_without_workers(loader: Any) -> Any:
+    has_workers = vars(loader).get(LOADER_WORKERS) is not None
+    return by_attributes(loader, **{LOADER_WORKERS: None}) if has_workers else NotImplemented
 
 
 @rule(TO_NOTEBOOK, "torch.DistributedDataParallel")

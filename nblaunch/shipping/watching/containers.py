@@ -11,11 +11,10 @@ from typing import Any
 
 from nblaunch.shipping import changes
 from nblaunch.shipping.changes import Change
-from nblaunch.shipping.definitions import cell_contents, fill_cell
+from nblaunch.shipping.definitions import CLASS_CACHES, cell_contents, fill_cell
 from nblaunch.shipping.watching.aspect import Aspect, Identities
 
-# Python adds these to a class or module by itself.
-_BOOKKEEPING = frozenset({"__slotnames__", "__warningregistry__", "__annotations__", "_abc_impl"})
+_BOOKKEEPING = frozenset({*CLASS_CACHES, "__warningregistry__", "__annotations__"})
 _flatten = chain.from_iterable
 
 
