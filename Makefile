@@ -2,11 +2,22 @@ PYTHON ?= python3
 VENV := .venv
 XLA := .venv-xla
 COLAB := .venv-colab
+OLDEST := .venv-oldest
+NEWEST := .venv-newest
 BIN := $(VENV)/bin
+FOR_KERNEL_TESTS := datasets ipykernel matplotlib pandas pydantic scikit-learn tqdm
 
 apt = (apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq $(1))
 
-.PHONY: demo test test-xla test-browser test-colab test-cluster lint bench
+# With this Python and this torch. conda-forge's CPU build is a fifth of the size of PyPI's.
+environment = rm -rf $(@D) && \
+	if command -v micromamba >/dev/null; then \
+		micromamba create --quiet --yes --prefix "$(CURDIR)/$(@D)" -c conda-forge python=$(1) pip 'pytorch=$(2).*=cpu_generic*'; \
+	else \
+		python$(1) -m venv $(@D) && $(@D)/bin/python -m pip install --quiet 'torch==$(2).*'; \
+	fi
+
+.PHONY: demo test test-xla test-browser test-colab test-oldest test-newest test-cluster lint bench
 
 demo: $(VENV)/ready
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter nbconvert --execute notebooks/quickstart.ipynb \
@@ -28,6 +39,10 @@ test-colab: $(VENV)/ready $(COLAB)/ready
 		$(BIN)/python -m pytest -n 2 -k "not spawn and not Dark" \
 		tests/test_launch.py tests/test_output.py tests/test_failures.py tests/test_kept.py tests/test_browser.py
 
+test-oldest test-newest: test-%: $(VENV)/ready .venv-%/ready
+	KERNEL_PYTHON="$(CURDIR)/.venv-$*/bin/python" $(BIN)/python -m pytest -n 2 -k "not spawn" \
+		$(addprefix tests/test_,launch.py shipping.py like_a_cell.py training.py kept.py folds.py failures.py)
+
 # It needs root, for the network namespaces.
 test-cluster: $(VENV)/ready
 	(command -v sshd && command -v ssh && command -v slurmd && command -v slurmctld && command -v ip) >/dev/null \
@@ -47,15 +62,19 @@ $(VENV)/ready: pyproject.toml requirements-dev.txt
 	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
 	touch $@
 
-# torch_xla needs the torch of its own version. conda-forge's CPU build of that is a fifth of the size of PyPI's.
 $(XLA)/ready: pyproject.toml
-	rm -rf $(XLA)
-	if command -v micromamba >/dev/null; then \
-		micromamba create --quiet --yes --prefix "$(CURDIR)/$(XLA)" -c conda-forge python=3.12 pip 'pytorch=2.9.*=cpu_generic*'; \
-	else \
-		$(PYTHON) -m venv $(XLA) && $(XLA)/bin/python -m pip install --quiet torch==2.9.0; \
-	fi
-	$(XLA)/bin/python -m pip install --quiet torch_xla==2.9.0 ipykernel -e .
+	$(call environment,3.12,2.9)
+	$(XLA)/bin/python -m pip install --quiet torch_xla==2.9.0 ipykernel scikit-learn -e .
+	touch $@
+
+$(OLDEST)/ready: pyproject.toml
+	$(call environment,3.10,2.8)
+	$(OLDEST)/bin/python -m pip install --quiet $(FOR_KERNEL_TESTS) -e .
+	touch $@
+
+$(NEWEST)/ready: pyproject.toml
+	$(call environment,3.14,2.10)
+	$(NEWEST)/bin/python -m pip install --quiet $(FOR_KERNEL_TESTS) -e .
 	touch $@
 
 # nblaunch goes in as a user's would: from a wheel, beside packages that it must leave as they are.

@@ -46,16 +46,18 @@ TOOLS = {
     + "import job\ndef go(_, n): torch.multiprocessing.spawn(job.main, (n, f'tcp://127.0.0.1:{free_port()}'), n)",
     "torchrun": FILE
     + "import subprocess\ndef go(_, n): subprocess.check_call([sys.executable, '-m', 'torch.distributed.run', f'--master-port={free_port()}', f'--nproc-per-node={n}', 'job.py'])",
-    "nblaunch run": FILE
-    + "import subprocess\ndef go(_, n): subprocess.check_call([sys.executable, '-m', 'nblaunch', 'run', f'-n{n}', 'job.py'])",
     "joblib": "import joblib\ndef folds(): joblib.Parallel(2)(map(joblib.delayed(fold), range(6)))",
     "ipyparallel": """
         import ipyparallel
         engines = ipyparallel.Cluster(n=2).start_and_connect_sync()[:]
         engines.activate(); engines.scatter("me", range(2), flatten=True)
-        engines.execute(f"import torch, torch.distributed as dist; dist.init_process_group('gloo', 'tcp://127.0.0.1:{free_port()}', rank=me[0] if hasattr(me, '__len__') else me, world_size=2)", block=True)
+        engines.execute(f"import torch, torch.distributed as dist; dist.init_process_group('gloo', 'tcp://127.0.0.1:{free_port()}', rank=me, world_size=2)", block=True)
     """,
 }
+COMMAND = (
+    FILE
+    + "import subprocess\ndef go(_, n): subprocess.check_call([sys.executable, '-m', 'nblaunch', 'run', f'-n{n}', 'job.py'])"
+)
 FORKING = ("accelerate", "Fabric")
 BODY = "\ndist.all_reduce(torch.ones(1))"
 
@@ -76,7 +78,9 @@ def compare(cell, peers, repeats, setup="pass", ours=None, our_setup="pass"):
 
 BENCHMARKS = {
     "first": functools.partial(compare, "go(meet, 2)", FORKING, 1),
-    "launch2": functools.partial(compare, "go(meet, 2)", (*FORKING, "mp.spawn", "torchrun", "nblaunch run"), 9),
+    "launch2": functools.partial(compare, "go(meet, 2)", (*FORKING, "mp.spawn", "torchrun"), 9),
+    "spawn": functools.partial(compare, "go(meet, 2)", ("mp.spawn",), 3, ours="go(meet, 2, start_method='spawn')"),
+    "command": functools.partial(compare, "go(meet, 2)", ("torchrun",), 3, our_setup=COMMAND),
     "launch8": functools.partial(compare, "go(meet, 8)", FORKING, 5),
     "cell": functools.partial(compare, "go(meet, 2)", FORKING, 9, ours="%%distributed 2\nmeet()"),
     "train": functools.partial(compare, "go(train, 2)", FORKING, 5),

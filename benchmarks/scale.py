@@ -73,9 +73,27 @@ def crowded():
     setup = "import transformers, lightning\nfrom transformers import BertModel\nglobals().update({f'v{n}': [n] for n in range(1000)})\n!sleep 10"
     with kernel(setup) as notebook:
         yield f"a cell on 2 ranks: {median_ms(notebook, '%%distributed 2' + chr(10) + 'dist.barrier()', 9):.0f} ms"
-        yield f"with spawn: {median_ms(notebook, 'notebook_launcher(dist.barrier, 2, start_method=' + repr('spawn') + ')', 1):,.0f} ms"
+        yield f"a function on 2 ranks: {median_ms(notebook, 'notebook_launcher(dist.barrier, 2)', 9):.0f} ms"
+        yield f"two folds: {median_ms(notebook, 'nblaunch.run_folds(abs, 2)', 5):.0f} ms"
+
+
+def sharded():
+    cell = "%%distributed 2\nnblaunch.prepare(model, shard='fsdp')(torch.ones(8)).sum().backward()"
+    with kernel("model = nn.Linear(8, 8)") as notebook:
+        yield f"the first cell {median_ms(notebook, cell, 1):,.0f} ms, later ones {median_ms(notebook, cell, 7):,.0f} ms"
+
+
+def xla():
+    with kernel() as notebook:
+        if not notebook.get("__import__('importlib.util').util.find_spec('torch_xla') is not None"):
+            yield "skipped: set KERNEL_PYTHON to an interpreter that has torch_xla"
+            return
+        notebook.run("os.environ['PJRT_DEVICE'] = 'CPU'\nimport torch_xla\n!sleep 8")
+        cell = "%%distributed --tpu 8\ntorch.ones(1, device=device).item()"
+        yield f"8 replicas on the CPU runtime: {median_ms(notebook, cell, 5):,.0f} ms"
 
 
 BENCHMARKS = {
-    each.__name__: each for each in (arrays, tensors, objects, frame, model, ranks, many_folds, busy_folds, crowded)
+    each.__name__: each
+    for each in (arrays, tensors, objects, frame, model, ranks, many_folds, busy_folds, crowded, sharded, xla)
 }

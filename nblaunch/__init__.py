@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from nblaunch.training.loaders import split
     from nblaunch.training.prepare import prepare, unwrap
 
+__version__ = "0.1.0"
+
 # Names load on first use, so that `import nblaunch` never waits for torch.
 _HOMES = {
     "extension": ("load_ipython_extension", "unload_ipython_extension"),

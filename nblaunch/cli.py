@@ -10,12 +10,19 @@ import signal
 import sys
 from typing import Any, NoReturn
 
+import nblaunch
 from nblaunch import flags
 from nblaunch.errors import LaunchError, OptionError, ShippingError
+from nblaunch.run.spare import spare
 
 _USAGE = """usage: nblaunch run [flags] SCRIPT [ARGS...]
        nblaunch run [flags] -m MODULE [ARGS...]
-       nblaunch doctor [flags]"""
+       nblaunch doctor [flags]
+       nblaunch --version"""
+_SUMMARY = """run     runs a script or a module on every GPU or TPU core, or on N ranks
+doctor  says what is here, what a launch would do, and what stands in the way
+
+`nblaunch run --help` lists the flags."""
 _SWITCHES = ("--cpu", "--debug", "--standalone", "--module", "--help", "-m", "-h")
 # Their value is optional, so the word after them may be the script.
 _LOOKS_LIKE_VALUE = {"--tpu": r"\d+", "--gpus": r"[\d, ]+", "--gpu": r"[\d, ]+", "--slurm": r"-\S+[= ].*"}
@@ -28,7 +35,7 @@ def _parser(command: str) -> argparse.ArgumentParser:
     if command == "run":
         parser.add_argument("-m", "--module", action="store_true", help="run a module, as `python -m` does")
         parser.add_argument("--function", "--main-training-function", metavar="NAME", help="import it, and call this")
-        parser.add_argument("--standalone", action="store_true", help=argparse.SUPPRESS)
+        parser.add_argument("--standalone", action="store_true", help="as torchrun's, and the default")
     return parser
 
 
@@ -54,6 +61,8 @@ def _run(parsed: argparse.Namespace, options: dict[str, Any], words: list[str]) 
     if not parsed.module and not os.path.isfile(target):
         raise OptionError(f"There is no script {target!r}.")
 
+    if not any(options.get(name) for name in ("hosts", "slurm", "start_method", "env")):
+        spare.refresh({})  # the server imports torch while we do
     from nblaunch.launch import launch_call
     from nblaunch.run.handle import pass_signal_on
     from nblaunch.shipping.work import Call
@@ -96,9 +105,11 @@ def _options(parsed: argparse.Namespace) -> dict[str, Any]:
 
 
 def _obey(words: list[str]) -> int:
+    if words in (["-h"], ["--help"], ["--version"]):
+        print(f"nblaunch {nblaunch.__version__}" if words == ["--version"] else f"{_USAGE}\n\n{_SUMMARY}")
+        return 0
     if words[:1] not in (["run"], ["doctor"]):
-        print(_USAGE, file=sys.stdout if words in (["-h"], ["--help"]) else sys.stderr)
-        return 0 if words in (["-h"], ["--help"]) else 2
+        raise OptionError(f"The first word must be `run` or `doctor`.\n{_USAGE}")
     ours, rest = _split(words[1:])
     parsed = flags.parse(_parser(words[0]), ours + (rest if words[0] == "doctor" else []))
     sys.path[:] = [os.getcwd(), *sys.path]  # as `python -m` has it

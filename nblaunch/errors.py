@@ -5,13 +5,14 @@ from __future__ import annotations
 from typing import Any, TypeVar
 
 E = TypeVar("E", bound=BaseException)
+RED, PLAIN = "\x1b[31m", "\x1b[0m"
 
 
 class _Explained(Exception):
     """The message says it all, so IPython shows it without the launcher's frames."""
 
     def _render_traceback_(self) -> list[str]:
-        return [f"\x1b[31m{type(self).__name__}\x1b[0m: {self}"]
+        return [f"{RED}{type(self).__name__}{PLAIN}: {self}"]
 
 
 class OptionError(_Explained, ValueError):
@@ -42,3 +43,7 @@ def shown_as(error: E, text: str) -> E:
     """Have IPython show `text` in place of the traceback of `error`."""
     vars(error)["_render_traceback_"] = text.splitlines
     return error
+
+
+def wrong_call(message: str) -> TypeError:
+    return shown_as(TypeError(message), f"{RED}TypeError{PLAIN}: {message}")

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
+import inspect
+import re
 import sys
 from importlib import import_module
 from typing import Any
 
+from nblaunch.errors import OptionError
 from nblaunch.flags import MAGIC_PARSER
 from nblaunch.modules import running_shell
 from nblaunch.run.servers import server
@@ -25,12 +27,31 @@ def distributed(line: str, cell: str | None = None) -> Any:
     `%distributed status` shows kept ranks, and `%distributed stop [--discard]` ends them.
     `%distributed doctor` checks this machine.
     """
+    if {"--help", "-h"}.intersection(line.split()):
+        print(inspect.getdoc(distributed))
+        return None
     from nblaunch import magic
 
     return magic.run_command(line) if cell is None else magic.run_cell(running_shell(), line, cell)
 
 
-distributed.__doc__ = f"{distributed.__doc__}\n{MAGIC_PARSER.format_help()}"
+distributed.__doc__ = f"{inspect.getdoc(distributed)}\n\n{MAGIC_PARSER.format_help()}"
+
+
+def _misplaced(_: str) -> None:
+    """IPython takes `%%distributed` further down a cell for a line magic of this name."""
+    raise OptionError("%%distributed must be the first line of its cell. Move the code above it to a cell of its own.")
+
+
+def _put_the_magic_first(lines: list[str]) -> list[str]:
+    """IPython would miss it under a comment, or in capitals. The code keeps its line numbers."""
+    code = [index for index, line in enumerate(lines) if line.strip() and not line.lstrip().startswith("#")]
+    found = re.match(r"(?is)%%distributed\b(.*)", lines[code[0]]) if code else None
+    if not found:
+        return lines
+    if len(code) == 1 and re.match(r"(?i)\s+(status|stop|doctor|--help|-h)\b", found[1]):
+        return [f"%distributed{found[1]}"]
+    return [f"%%distributed{found[1]}", *lines[: code[0]], *lines[code[0] + 1 :]]
 
 
 def _get_ready(*_: object) -> None:
@@ -38,9 +59,8 @@ def _get_ready(*_: object) -> None:
     loaded_versions()  # notes the files of the modules that the cell imported
     if "torch" in sys.modules:
         _expect_the_first_launch()
-    if sys.platform == "linux" and not os.environ.get("COLAB_TPU_ADDR"):
-        with contextlib.suppress(FileNotFoundError):  # the working folder is gone; a launch will say so
-            spare.refresh(running_shell().user_ns)
+    with contextlib.suppress(FileNotFoundError):  # the working folder is gone; a launch will say so
+        spare.refresh(running_shell().user_ns)
 
 
 @functools.cache
@@ -52,6 +72,8 @@ def _expect_the_first_launch() -> None:
 
 def load_ipython_extension(shell: Any) -> None:
     shell.register_magic_function(distributed, "line_cell")
+    shell.register_magic_function(_misplaced, "line", "%distributed")
+    shell.input_transformers_cleanup.append(_put_the_magic_first)
     shell.user_ns.setdefault("nblaunch", sys.modules["nblaunch"])
     shell.events.register("post_run_cell", _get_ready)
     _get_ready()
@@ -60,9 +82,10 @@ def load_ipython_extension(shell: Any) -> None:
 def unload_ipython_extension(shell: Any) -> None:
     if (magic := sys.modules.get("nblaunch.magic")) and magic.keeps_ranks():  # this may be half of a reload
         print("nblaunch: The kept ranks stay up until `%distributed stop`.", file=sys.stderr)
-    for kind in ("line", "cell"):
-        shell.magics_manager.magics[kind].pop("distributed", None)
+    for kind, name in (("line", "distributed"), ("cell", "distributed"), ("line", "%distributed")):
+        shell.magics_manager.magics[kind].pop(name, None)
     with contextlib.suppress(ValueError):
+        shell.input_transformers_cleanup.remove(_put_the_magic_first)
         shell.events.unregister("post_run_cell", _get_ready)
     spare.forget()
     server.stop()

@@ -64,19 +64,22 @@ def normalized(word: str) -> str:
     return flag.lower().replace("_", "-") + equals + value
 
 
+def _flags_of(parser: argparse.ArgumentParser) -> list[str]:
+    return list(dict.fromkeys(re.findall(r"(?<=\s)--?[a-z][a-z-]*", parser.format_help())))
+
+
 def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
     parsed, unknown = parser.parse_known_args(words)
     if unknown:
-        known = dict.fromkeys(re.findall(r"--[a-z-]+", parser.format_help()))
         flag = next((word for word in unknown if word.startswith("-")), unknown[0]).partition("=")[0]
-        raise OptionError(f"{parser.prog} doesn't support {flag!r}. {suggestion(flag, known)}")
+        raise OptionError(f"{parser.prog} doesn't support {flag!r}. {suggestion(flag, _flags_of(parser))}")
     return parsed
 
 
 def launch_options(parsed: argparse.Namespace) -> dict[str, Any]:
     options = {name: getattr(parsed, name) for name in NAMES}
     given = vars(parsed).get("count"), parsed.num_processes, parsed.tpu
-    counts = {str(count) for count in given if count not in (None, _ALL)}
+    counts = {str(count) for count in given if str(count).lower() not in ("none", "auto", _ALL)}
     if len(counts) > 1:
         raise OptionError(f"There are several numbers of ranks: {', '.join(sorted(counts))}.")
     options["num_processes"] = counts.pop() if counts else None
@@ -102,6 +105,8 @@ def _magic_parser() -> argparse.ArgumentParser:
 
 
 MAGIC_PARSER = _magic_parser()
+_TAKE_PAIRS = ("--env", "--rdzv-conf")
+_TAKE_NAMES = ("--out", "--gather")
 
 
 @functools.lru_cache(maxsize=1)  # the same cell is run again and again
@@ -125,14 +130,28 @@ def _words(line: str) -> list[str]:
     except ValueError as error:
         raise OptionError(f"%%distributed can't read its line: {error}.") from None
     joined: list[str] = []
+    flag = ""
     for word in words:
-        if word.startswith("-"):
-            joined.append(normalized(word))
+        if spelled := _as_flag(word, joined[-1] if joined else ""):
+            joined.append(spelled)
+            flag = spelled.partition("=")[0]
         elif joined and (joined[-1].endswith(",") or word.startswith(",")):  # as in `--gpus 0, 1`
             joined[-1] += word
+        elif flag in _TAKE_NAMES and joined[-1] != flag and word.rstrip(",").isidentifier():  # as in `--out a b`
+            joined[-1] += f",{word}"
         else:
             joined.append(word)
     return joined
+
+
+def _as_flag(word: str, previous: str) -> str | None:
+    word = re.sub("^[\N{EN DASH}\N{EM DASH}]", "--", word)  # what a word processor makes of two hyphens
+    if word.startswith("-"):
+        return normalized(word)
+    if "=" in word and previous not in _TAKE_PAIRS and not previous.endswith(","):  # as in Python: `num_processes=2`
+        spellings = normalized(f"--{word}"), normalized(f"-{word}")
+        return next((each for each in spellings if each.partition("=")[0] in _flags_of(MAGIC_PARSER)), None)
+    return None
 
 
 def _names(lists: list[str], flag: str) -> tuple[str, ...]:

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from nblaunch.errors import OptionError
+from nblaunch.errors import OptionError, wrong_call
 from nblaunch.folds.results import FoldResults
 from nblaunch.launch import launch_call, launch_folds, machines_for, plan_here
 from nblaunch.modules import running_shell
@@ -56,7 +56,7 @@ def run_folds(function: Callable[[Any], Any], folds: int | Iterable[Any], **keyw
     options, rest = split_fold_options(keywords)
     items = _fold_items(folds)
     if _takes_index(function, items[:1], {}):
-        raise TypeError("A fold's function takes one argument: its item. nblaunch.rank() gives the rank.")
+        raise wrong_call("A fold's function takes one argument: its item. nblaunch.rank() gives the rank.")
     with machines_for(rest, namespace := _namespace()) as machines:
         run = launch_folds(machines, options, Call(function, folds=items), namespace, Needs())
     results: FoldResults = run.wait()
@@ -68,7 +68,7 @@ def _fold_items(folds: Any) -> tuple[Any, ...]:
         folds = range(int(folds))
     if isinstance(folds, str) or not isinstance(folds, Iterable):
         hint = " Pass its .split(X)." if hasattr(folds, "get_n_splits") else ""
-        raise TypeError(f"`folds` must be a number or an iterable of items, not a {type(folds).__name__}.{hint}")
+        raise wrong_call(f"`folds` must be a number or an iterable of items, not a {type(folds).__name__}.{hint}")
     items = tuple(itertools.islice(folds, MOST_FOLDS + 1))
     if not 1 <= len(items) <= MOST_FOLDS:
         spent = " A generator such as .split(X) can be used only once." if not items else ""
@@ -94,7 +94,7 @@ def plan(*positional: Any, **keywords: Any) -> Plan:
 
 def _refuse_uncallable(function: object) -> None:
     if not callable(function):
-        raise TypeError(
+        raise wrong_call(
             f"The first argument must be callable, not {type(function).__name__}. Write `train`, not `train()`."
         )
 
@@ -106,9 +106,11 @@ def _launch_function(
     options = _by_name(positional, keywords)
     args, kwargs = options.pop("args", None), options.pop("kwargs", None) or {}
     if not isinstance(args, (tuple, list, type(None))):
-        raise TypeError(f"`args` must be a tuple or list, not {type(args).__name__}. For one argument, write (value,).")
+        raise wrong_call(
+            f"`args` must be a tuple or list, not {type(args).__name__}. For one argument, write (value,)."
+        )
     if not isinstance(kwargs, Mapping):
-        raise TypeError(f"`kwargs` must be a dict, not {type(kwargs).__name__}.")
+        raise wrong_call(f"`kwargs` must be a dict, not {type(kwargs).__name__}.")
     args, namespace = tuple(args or ()), _namespace()
     takes_index = _takes_index(function, args, kwargs)
     call = Call(function, args, dict(kwargs), takes_index, _argument_names(args, kwargs, namespace))
@@ -119,17 +121,17 @@ def _by_name(positional: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str,
     starts_with_count = positional and isinstance(positional[0], numbers.Number)
     names = ("num_processes",) if starts_with_count else ("args", *POSITIONAL_NAMES)
     if len(positional) > len(names):
-        raise TypeError("Too many positional arguments. The function's own go in args=(...).")
+        raise wrong_call("Too many positional arguments. The function's own go in args=(...).")
     named = dict(zip(names, positional, strict=False))
     if twice := named.keys() & keywords.keys():
-        raise TypeError(f"`{twice.pop()}` was given twice, by position and by name.")
+        raise wrong_call(f"`{twice.pop()}` was given twice, by position and by name.")
     return {**named, **keywords}
 
 
 def _takes_index(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
     """Whether it was written for xmp.spawn or mp.spawn. Arguments that fit neither way are a TypeError."""
     if inspect.isgeneratorfunction(function):
-        raise TypeError("A generator function would run none of its code. Return a list instead of yielding.")
+        raise wrong_call("A generator function would run none of its code. Return a list instead of yielding.")
     for follow_wrapped in (True, False):  # a decorator may supply arguments itself
         try:
             signature = inspect.signature(function, follow_wrapped=follow_wrapped)
@@ -140,7 +142,7 @@ def _takes_index(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Ma
         first = next(iter(signature.parameters), "?")
         if _INDEX_NAME.fullmatch(first) and _mismatch(signature, (0, *args), kwargs) is None:
             return True
-    raise TypeError(
+    raise wrong_call(
         f"{getattr(function, '__name__', 'The function')}{signature} can't be called with these arguments: {problem}. "
         "Pass its arguments as args=(...). A first parameter named `rank` or `index` gets the rank."
     )

@@ -10,7 +10,7 @@ from types import CodeType
 from typing import Any
 
 from nblaunch import phrases
-from nblaunch.errors import OptionError
+from nblaunch.errors import OptionError, shown_as
 from nblaunch.flags import MagicLine, parse_line
 from nblaunch.launch import launch, launch_folds, launch_on_kept, machines_for
 from nblaunch.planning.options import parse_options, split_fold_options
@@ -26,6 +26,8 @@ _kept: KeptRanks | None = None
 
 def run_cell(shell: Any, line: str, body: str) -> Any:
     flags = parse_line(line)
+    if body.lstrip().startswith("%%distributed"):
+        raise OptionError("This cell has %%distributed twice. Put all of the flags on one line.")
     if flags.folds is not None:
         return _run_folds(shell, flags, line, body)
     if flags.keep or _kept:
@@ -117,7 +119,11 @@ def _analyse(
     shell: Any, flags: MagicLine, line: str, body: str, size: int, in_ranks: Iterable[str] = ()
 ) -> tuple[Cell, Needs]:
     namespace = shell.user_ns
-    tree, statements, last_expression = _compile(shell, line, body)
+    try:
+        tree, statements, last_expression = _compile(shell, line, body)
+    except SyntaxError as error:  # IPython would show our frames above a SyntaxError itself
+        shown = "".join(shell.SyntaxTB.structured_traceback(type(error), error, []))
+        raise shown_as(OptionError(f"{type(error).__name__}: {error}"), shown) from error
     reads, codes = CellReads(tree), [code for code in (statements, last_expression) if code]
     binds = {name for code in codes for name in code_names(code).binds}
     mentions = [name for code in codes for name in code_names(code).mentions]

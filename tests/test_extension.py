@@ -51,3 +51,42 @@ def test_a_reloaded_module_reaches_new_and_kept_ranks(new_notebook, reload):
             nb.get("seen") == [nb.get(look)] * 2 and nb.get("seen[0][0]") == number and "has changed" not in cell.text
         )
     nb.run("%distributed stop")
+
+
+@pytest.mark.parametrize(
+    "top",
+    [
+        "# train\n%%distributed 2 --gather a,b",
+        "\n  \n%%distributed 2 --gather a,b",
+        "%%Distributed 2 --CPU --Gather=a, b",
+        "%%distributed n=2 gather=a,b timeout=2h",
+        "%%distributed --env n=5 num_processes=2 \N{EM DASH}gather a b --timeout 90m",
+        "%%distributed --gather a b 2",
+    ],
+)
+def test_the_line_as_people_type_it(nb, top):
+    nb.run(f"get_ipython().run_cell({top + chr(10) + 'a, b = rank, sys._getframe().f_lineno'!r}).raise_error()")
+    line = top.lstrip().count("\n") + 2
+    assert nb.get("a, b") == ([0, 1], [line, line])
+
+
+@pytest.mark.parametrize(
+    ("cell", "said"),
+    [
+        ("import os\n%%distributed 2\nx = 1", "must be the first line"),
+        ("%%distributed 2\n%%distributed 2\nx = 1", "twice"),
+        ("%%distributed 2\nx = (1,", "line 2"),
+        ("%%distributed 2\nreturn", "'return' outside function"),
+        ("notebook_launcher(print, nprocs=2)", "Did you mean num_processes?"),
+        ("notebook_launcher(print(), 2)", "not `train()`"),
+        ("%%distributed 1\nnblaunch.log(0.5)", "log(loss=loss)"),
+    ],
+)
+def test_the_usual_mistakes_are_explained_without_our_frames(nb, cell, said):
+    error = nb.fail(cell).error
+    assert said in error and "nblaunch/" not in error, error
+
+
+def test_commands_and_help_take_either_number_of_percent_signs(nb):
+    for magic in ("%distributed", "%%distributed"):
+        assert "No ranks" in nb.run(f"{magic} status").text and "--gather NAMES" in nb.run(f"{magic} --help").text

@@ -68,12 +68,25 @@ def test_tensors_keep_their_device_in_the_notebook(nb, home):
     nb.run(f"model(torch.randn(4, 2, device={home!r})).sum().backward(); optimizer.step()")
 
 
-@pytest.mark.parametrize(("flags", "shard"), [("1", None), ("2", None), ("2", "optimizer")])
-def test_prepared_training_matches_a_plain_cell(nb, flags, shard):
-    loop = LOOP.format(shard=shard).replace(
+def loop_on_gpu(shard):
+    return LOOP.format(shard=shard).replace(
         "(net(x) - x.cos())", "x = x.to(nblaunch.device())\n        (net(x) - x.cos())"
     )
-    check_same_as_plain(nb, SETUP, loop, flags, "atol=1e-5, rtol=1e-4")
+
+
+@pytest.mark.parametrize(("flags", "shard"), [("1", None), ("2", None), ("2", "optimizer"), ("2", "fsdp")])
+def test_prepared_training_matches_a_plain_cell(nb, flags, shard):
+    check_same_as_plain(nb, SETUP, loop_on_gpu(shard), flags, "atol=1e-5, rtol=1e-4")
+
+
+def test_a_subclass_of_batch_norm_and_reentrant_checkpointing(nb):
+    setup = "import torch.utils.checkpoint\nclass Norm(nn.BatchNorm1d): pass" + SETUP.replace(
+        "nn.BatchNorm1d", "Norm"
+    ).replace(
+        "def forward(self, x): return self.layers(x)",
+        "def forward(self, x): return torch.utils.checkpoint.checkpoint(self.layers[2:], self.layers[:2](x), use_reentrant=True)",
+    )
+    check_same_as_plain(nb, setup, loop_on_gpu(None), "2", "atol=1e-5, rtol=1e-4")
 
 
 def test_frameworks_use_the_gpu(nb):

@@ -46,7 +46,7 @@ def test_what_the_notebook_changed_is_sent_and_nothing_else(nb):
     look = (
         "%%distributed --gather seen\nseen = holder[0]['lr'], rate(), step, holder[1][-1].item(), os.environ.get('NEW')"
     )
-    assert "KiB sent" in nb.run(look).text
+    assert "KiB sent" in nb.run(look + "; time.sleep(0.2)").text  # long enough to show its plan line
     assert nb.get("seen") == [(5, 105, 5, 0, "yes")] * 2
     nb.run("X[-1] = 3; step = 0; del os.environ['NEW']\ndef rate(): return -1")
     nb.run(look)

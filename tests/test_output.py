@@ -119,6 +119,15 @@ def test_metrics_are_kept_and_drawn(nb):
     assert "one number" in nb.fail("%%distributed 1\nnblaunch.log(loss=torch.ones(2))").error
 
 
+def test_log_takes_a_step_or_a_dict_first(nb):
+    nb.run("%%distributed 1\nnblaunch.log(5, a=1); nblaunch.log({'train/b': 2}); nblaunch.log({'c': 3}, step=9)")
+    assert nb.get("nblaunch.last_run().metrics") == [
+        {"rank": 0, "step": 5, "a": 1},
+        {"rank": 0, "step": 6, "train/b": 2},
+        {"rank": 0, "step": 9, "c": 3},
+    ]
+
+
 def test_a_batch_run_prints_live_lines(nb):
     nb.run("os.environ['KAGGLE_KERNEL_RUN_TYPE'] = 'Batch'")
     cell = nb.start(f"%%distributed 2\nprint('epoch', rank)\n{WAIT}")

@@ -11,10 +11,11 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from nblaunch.errors import OptionError
+from nblaunch.errors import OptionError, wrong_call
 
 MOST_RANKS = 128
 MOST_FOLDS = 100_000
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 Parser = Callable[[Any], Any]
 
@@ -44,11 +45,13 @@ def _one_of(*choices: str, **synonyms: str) -> Parser:
 
 def _seconds(value: Any) -> float:
     try:
+        if isinstance(value, str) and (spelled := re.fullmatch(r"([\d.]+) ?(s|m|min|h|d)", value.lower())):
+            value = float(spelled[1]) * _SECONDS[spelled[2][0]]
         seconds = value.total_seconds() if hasattr(value, "total_seconds") else float(value)
     except (TypeError, ValueError):
         seconds = 0
     if not seconds > 0:
-        raise ValueError("a positive number of seconds")
+        raise ValueError("a positive number of seconds, or like '90m' or '2h'")
     return float(seconds)
 
 
@@ -117,7 +120,7 @@ class Options:
     rdzv_id: str = _option("none", str, "tells this job from others that meet in the same place", "NAME")
     max_restarts: int = _option(0, _whole(0, 10_000), "start the ranks again after a failure, up to N times", "N")
     monitor_interval: float = _option(0.1, _seconds)
-    log_line_prefix_template: str | None = _option(None, str)
+    log_line_prefix_template: str | None = _option(None, str, "the prefix of text output, with ${rank}", "TEXT")
 
     accelerator: str = _option(
         "auto", _one_of("auto", "cpu", "cuda", "tpu", gpu="cuda", xla="tpu"), "auto, cpu, cuda or tpu", "KIND"
@@ -127,7 +130,7 @@ class Options:
         None, _one_of("forkserver", "spawn", "fork"), "forkserver, spawn or fork", "METHOD"
     )
     env: dict[str, str] | None = _option(None, _variables, "a variable for the ranks alone", "NAME=VALUE")
-    timeout: float | None = _option(None, _seconds, "stop the run after this many seconds", "S")
+    timeout: float | None = _option(None, _seconds, "stop the run after this many seconds, or 90m, 2h", "S")
     log_dir: str | None = _option(None, _folder, "keep the ranks' logs under this folder", "DIR")
     debug: bool = _option(False, bool, "open pdb in the frame that fails")
     hosts: tuple[str, ...] | None = _option(None, _hosts, "run on these machines, through ssh", "A,B")
@@ -183,7 +186,7 @@ def _parsed(given: Mapping[str, Any], definition: type[Options | FoldOptions]) -
     parsed = {}
     for name, value in given.items():
         if name not in parsers:
-            raise TypeError(f"There is no option {name!r}. {suggestion(name, dict.fromkeys([*parsers, *NAMES]))}")
+            raise wrong_call(f"There is no option {name!r}. {suggestion(name, dict.fromkeys([*parsers, *NAMES]))}")
         try:
             if value is not None:
                 parsed[name] = parsers[name](value)

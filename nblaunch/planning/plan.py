@@ -86,7 +86,7 @@ def _gpus(options: Options, present: int) -> tuple[int, ...]:
     if missing := [device for device in devices if device >= present]:
         raise OptionError(
             f"There is no GPU {phrases.ranges(missing)}. The ids here are {phrases.ranges(range(present))}, "
-            "counted within CUDA_VISIBLE_DEVICES."
+            "counted within CUDA_VISIBLE_DEVICES. To say how many GPUs instead, give the number of ranks."
         )
     return devices[: options.num_processes]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import numbers
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TextIO
 from weakref import WeakKeyDictionary
@@ -89,8 +89,18 @@ def device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
-def log(step: float | None = None, **metrics: Any) -> None:
-    """Record numbers for the live curves and for `run.metrics`. `step` counts up by itself if left out."""
+def log(*positional: Any, step: float | None = None, **metrics: Any) -> None:
+    """Record numbers for the live curves and for `run.metrics`: `log(loss=loss)`, or `log({"train/loss": loss})`.
+
+    `step` may also come first. Left out, it counts up by itself.
+    """
+    if len(positional) == 1 and isinstance(positional[0], Mapping):
+        metrics = {**{str(name): value for name, value in positional[0].items()}, **metrics}
+        step = metrics.pop("step", step)
+    elif positional:
+        if len(positional) > 1 or step is not None or not metrics:
+            raise TypeError("log() takes its numbers by name, as in log(loss=loss).")
+        (step,) = positional
     if "rank" in metrics:
         raise TypeError("log() records the rank itself. Give that metric another name.")
     values = {name: _plain(name, value) for name, value in metrics.items()}

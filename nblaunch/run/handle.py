@@ -13,13 +13,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from nblaunch import events
-from nblaunch.errors import LaunchError, shown_as
+from nblaunch.errors import PLAIN, RED, LaunchError, shown_as
 from nblaunch.planning.plan import Plan
 from nblaunch.run import diagnosis
 from nblaunch.run.machines import Machines
 from nblaunch.run.session import Shared
 from nblaunch.run.state import PendingPrompt, Phase, RunState
-from nblaunch.run.tracebacks import PLAIN, RED, without_colour
+from nblaunch.run.tracebacks import without_colour
 
 _FRAME_S = 0.05
 _STACKS_PATIENCE_S = 2

@@ -39,6 +39,8 @@ class _Spare:
 
     def refresh(self, namespace: dict[str, Any]) -> None:
         """Bring the server, and the spare ranks if a launch is expected, up to date with the notebook."""
+        if sys.platform != "linux" or os.environ.get("COLAB_TPU_ADDR"):  # launches there don't use the server
+            return
         # This runs after every cell, so it only glances. What it overlooks costs a launch time, as that looks closely.
         glance = len(sys.modules), len(namespace), len(os.environ), os.getcwd(), len(sys.path)
         if glance == self._refreshed_for:

@@ -7,10 +7,11 @@ import re
 from collections.abc import Iterator
 from itertools import groupby
 
+from nblaunch.errors import PLAIN, RED
 from nblaunch.events import Frame, Trace
 from nblaunch.modules import is_library_path, running_shell
 
-RED, GREEN, CYAN, PLAIN = "\x1b[31m", "\x1b[32m", "\x1b[36m", "\x1b[0m"
+GREEN, CYAN = "\x1b[32m", "\x1b[36m"
 _CONTEXT_LINES = 2
 _MOST_FRAMES = 40
 
