@@ -13,9 +13,10 @@ from tests.jupyter import Notebook
 def loading():
     code = "import time; t = time.perf_counter(); import nblaunch; print(time.perf_counter() - t)"
     yield f"import nblaunch: {float(subprocess.check_output([sys.executable, '-c', code])) * 1000:.0f} ms"
-    with tempfile.TemporaryDirectory() as folder, closing(Notebook(folder)) as notebook:
-        notebook.run("pass")
-        yield f"%load_ext nblaunch: {notebook.run('%load_ext nblaunch').seconds * 1000:.0f} ms"
+    for before in ("pass", "import torch"):
+        with tempfile.TemporaryDirectory() as folder, closing(Notebook(folder)) as notebook:
+            notebook.run(before)
+            yield f"%load_ext nblaunch after `{before}`: {notebook.run('%load_ext nblaunch').seconds * 1000:.0f} ms"
 
 
 def idle():

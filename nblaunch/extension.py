@@ -32,7 +32,10 @@ def distributed(line: str, cell: str | None = None) -> Any:
         return None
     from nblaunch import magic
 
-    return magic.run_command(line) if cell is None else magic.run_cell(running_shell(), line, cell)
+    try:
+        return magic.run_command(line) if cell is None else magic.run_cell(running_shell(), line, cell)
+    except SyntaxError as error:
+        raise error.with_traceback(None) from None
 
 
 distributed.__doc__ = f"{inspect.getdoc(distributed)}\n\n{MAGIC_PARSER.format_help()}"

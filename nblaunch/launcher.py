@@ -18,7 +18,7 @@ from nblaunch.planning.options import MOST_FOLDS, POSITIONAL_NAMES, parse_option
 from nblaunch.planning.plan import Plan
 from nblaunch.run.handle import Run
 from nblaunch.shipping.outbound import Needs
-from nblaunch.shipping.work import Call
+from nblaunch.shipping.work import Call, signature_of
 
 _INDEX_NAME = re.compile(
     r"_*(i|idx|index|rank|ordinal|gpu|core|proc|process|pid|(local|global|world|device|gpu|core|proc|process|worker)"
@@ -134,7 +134,7 @@ def _takes_index(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Ma
         raise wrong_call("A generator function would run none of its code. Return a list instead of yielding.")
     for follow_wrapped in (True, False):  # a decorator may supply arguments itself
         try:
-            signature = inspect.signature(function, follow_wrapped=follow_wrapped)
+            signature = signature_of(function, follow_wrapped)
         except ValueError:  # a builtin that doesn't tell
             return False
         if (problem := _mismatch(signature, args, kwargs)) is None:

@@ -10,7 +10,7 @@ from types import CodeType
 from typing import Any
 
 from nblaunch import phrases
-from nblaunch.errors import OptionError, shown_as
+from nblaunch.errors import OptionError
 from nblaunch.flags import MagicLine, parse_line
 from nblaunch.launch import launch, launch_folds, launch_on_kept, machines_for
 from nblaunch.planning.options import parse_options, split_fold_options
@@ -119,11 +119,7 @@ def _analyse(
     shell: Any, flags: MagicLine, line: str, body: str, size: int, in_ranks: Iterable[str] = ()
 ) -> tuple[Cell, Needs]:
     namespace = shell.user_ns
-    try:
-        tree, statements, last_expression = _compile(shell, line, body)
-    except SyntaxError as error:  # IPython would show our frames above a SyntaxError itself
-        shown = "".join(shell.SyntaxTB.structured_traceback(type(error), error, []))
-        raise shown_as(OptionError(f"{type(error).__name__}: {error}"), shown) from error
+    tree, statements, last_expression = _compile(shell, line, body)
     reads, codes = CellReads(tree), [code for code in (statements, last_expression) if code]
     binds = {name for code in codes for name in code_names(code).binds}
     mentions = [name for code in codes for name in code_names(code).mentions]

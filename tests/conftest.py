@@ -85,7 +85,8 @@ def nb(shared_notebook, tmp_path):
     notebook.run(
         f"%reset -f\ndel get_ipython().history_manager.input_hist_parsed[1:]\nimport os\nos.chdir({str(tmp_path)!r})"
     )
-    notebook.run(IMPORTS)
+    # From Python 3.14 on, a plain cell's loader workers need this to find its classes.
+    notebook.run(IMPORTS + "torch.multiprocessing.set_start_method('fork', force=True)")
     yield notebook
     try:
         notebook.start("pass").finish(10)

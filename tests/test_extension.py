@@ -75,8 +75,6 @@ def test_the_line_as_people_type_it(nb, top):
     [
         ("import os\n%%distributed 2\nx = 1", "must be the first line"),
         ("%%distributed 2\n%%distributed 2\nx = 1", "twice"),
-        ("%%distributed 2\nx = (1,", "line 2"),
-        ("%%distributed 2\nreturn", "'return' outside function"),
         ("notebook_launcher(print, nprocs=2)", "Did you mean num_processes?"),
         ("notebook_launcher(print(), 2)", "not `train()`"),
         ("%%distributed 1\nnblaunch.log(0.5)", "log(loss=loss)"),

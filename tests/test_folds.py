@@ -1,6 +1,5 @@
 import json
 import shutil
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -200,7 +199,7 @@ def test_a_saved_folder_of_format_1_opens(nb):
     assert [(value["k"], value["array"].tolist(), value["tensor"].tolist()) for value in values] == [
         (k, [k, k], [k, k]) for k in (0, 1)
     ]
-    if sys.version_info[:2] == (3, 11):  # code is known by its bytecode
+    if nb.get("sys.version_info[:2]") == (3, 11):  # code is known by its bytecode
         nb.run((SAMPLE.parent / "resume-format-1.py.txt").read_text())
         assert "Reused from" in nb.run("nblaunch.run_folds(fit, 2, resume='cv')").text and not nb.exists("ran")
     (folder / "inputs.json").write_text(json.dumps({"format": 2, "inputs": {}}))

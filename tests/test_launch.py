@@ -25,6 +25,10 @@ def test_every_rank_answers(nb, size):
 
 @pytest.mark.parametrize("method", ["forkserver", "spawn", "fork"])
 def test_start_methods_after_the_kernel_used_threads(nb, method):
+    if method == "fork" and "libomp" in nb.get(
+        "[each['prefix'] for each in __import__('threadpoolctl').threadpool_info()]"
+    ):
+        pytest.skip("conda's torch has LLVM's OpenMP, which crashes in such a fork")
     nb.run("""
         def multiply():
             torch.set_num_threads(2)

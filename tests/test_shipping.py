@@ -234,3 +234,12 @@ def test_the_kernel_keeps_nothing_of_a_launch(nb):
     nb.run("%%distributed 2\nx = data.sum().item()")
     nb.run("import gc\ndel data\ngc.collect()")
     assert nb.get("watch() is None")
+
+
+def test_lazy_annotations_may_name_what_is_not_defined(nb):
+    if nb.get("sys.version_info < (3, 14)"):
+        pytest.skip("they are lazy from Python 3.14 on")
+    nb.run(
+        "class Box:\n    item: Later\n    def get(self) -> Later: return 4\ndef job(x: Later = 3): return x + Box().get()"
+    )
+    assert nb.get("notebook_launcher(job, 1), list(nblaunch.run_folds(job, 1, resume='cv'))") == ([7], [4])

@@ -113,7 +113,9 @@ def _definition_parts(value: Any) -> list[Any]:
     attributes = {name: each for name, each in vars(value).items() if not name.startswith(_INCIDENTAL)}
     if isinstance(value, type):
         return [value.__name__, value.__bases__, attributes, repr(vars(value).get("__pydantic_fields__"))]
-    return [value.__code__, value.__defaults__, value.__kwdefaults__, value.__closure__, attributes]
+    cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+    closure = tuple(cell for name, cell in cells if name != "__classdict__")  # which has all that is incidental
+    return [value.__code__, value.__defaults__, value.__kwdefaults__, closure or None, attributes]
 
 
 def _instructions(code: CodeType) -> list[tuple[str, Any]]:

@@ -14,15 +14,8 @@ import sys
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
-CLASS_CACHES = ("__slotnames__", "_abc_impl")  # which Python adds to a class by itself
-_FUNCTION_FIELDS = (
-    "__qualname__",
-    "__module__",
-    "__doc__",
-    "__defaults__",
-    "__kwdefaults__",
-    "__annotations__",
-)
+CLASS_CACHES = ("__slotnames__", "__annotations_cache__", "_abc_impl")  # which Python adds to a class by itself
+_FUNCTION_FIELDS = ("__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
 
 
 def is_importable(definition: Any) -> bool:
@@ -44,6 +37,10 @@ def is_scope(value: object) -> bool:
 def reduce_function(function: FunctionType, scope: object, carried: dict[str, Any]) -> Any:
     """`scope` unpickles as the function's globals, and `carried` is added to them."""
     fields = {name: getattr(function, name) for name in _FUNCTION_FIELDS}
+    try:
+        fields["__annotations__"] = function.__annotations__
+    except Exception:  # since Python 3.14 they are lazy, and may name what isn't defined
+        fields["__annotate__"] = getattr(function, "__annotate__")  # noqa: B009
     arguments = function.__code__, scope, function.__name__, function.__closure__
     return _make_function, arguments, (carried, fields, vars(function)), None, None, _fill_function
 

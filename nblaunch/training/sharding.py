@@ -6,6 +6,7 @@ import inspect
 from collections import Counter
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
@@ -15,7 +16,7 @@ from nblaunch.training.parameters import parameter_slots
 
 def shard_model(model: nn.Module) -> None:
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp import FSDPModule, fully_shard
 
     mesh = init_device_mesh(context.device().type, (context.world_size(),))
     uses = Counter(parameter_slots(model).values())
@@ -24,6 +25,9 @@ def shard_model(model: nn.Module) -> None:
         if all(uses[parameter] == count for parameter, count in Counter(parameter_slots(block).values()).items()):
             fully_shard(block, mesh=mesh)
     fully_shard(model, mesh=mesh)
+    for module in model.modules():
+        if isinstance(module, FSDPModule) and dist.get_backend() == "gloo":
+            module.set_force_sum_reduction_for_comms(True)  # asked for a mean, gloo in torch 2.8 gives the sum
 
 
 def _blocks(module: nn.Module) -> list[nn.Module]:

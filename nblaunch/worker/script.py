@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import os
 import random
 import runpy
@@ -16,6 +15,7 @@ import numpy as np
 import torch
 
 from nblaunch.ranks.context import rank
+from nblaunch.shipping.work import signature_of
 
 
 def run_script(target: str, is_module: bool, function: str | None, arguments: list[str]) -> None:
@@ -29,7 +29,7 @@ def run_script(target: str, is_module: bool, function: str | None, arguments: li
         entry = getattr(import_module(target) if is_module else _import_file(target), function, None)
         if not callable(entry):
             raise AttributeError(f"{target} has no function {function!r}.")
-        required = [each for each in inspect.signature(entry).parameters.values() if each.default is each.empty]
+        required = [each for each in signature_of(entry).parameters.values() if each.default is each.empty]
         takes_index = any(each.kind <= each.POSITIONAL_OR_KEYWORD for each in required)
         entry(*([rank()] if takes_index else []))
     elif is_module:
