@@ -28,5 +28,5 @@ def median_ms(notebook, cell, repeats):
     times = []
     for _ in range(repeats):
         times.append(notebook.run(cell).seconds * 1000)
-        time.sleep(0.5)
+        time.sleep(0.5 if times[-1] < 1500 else READING_S)
     return statistics.median(times)

@@ -45,7 +45,7 @@ TOOLS = {
     "mp.spawn": FILE
     + "import job\ndef go(_, n): torch.multiprocessing.spawn(job.main, (n, f'tcp://127.0.0.1:{free_port()}'), n)",
     "torchrun": FILE
-    + "import subprocess\ndef go(_, n): subprocess.check_call([sys.executable, '-m', 'torch.distributed.run', f'--master-port={free_port()}', f'--nproc-per-node={n}', 'job.py'])",
+    + "import subprocess\ndef go(_, n): subprocess.check_call([sys.executable, '-m', 'torch.distributed.run', f'--master-port={free_port()}', f'--nproc-per-node={n}', 'job.py'], stderr=subprocess.DEVNULL)",
     "joblib": "import joblib\ndef folds(): joblib.Parallel(2)(map(joblib.delayed(fold), range(6)))",
     "ipyparallel": """
         import ipyparallel
@@ -56,7 +56,7 @@ TOOLS = {
 }
 COMMAND = (
     FILE
-    + "import subprocess\ndef go(_, n): subprocess.check_call([sys.executable, '-m', 'nblaunch', 'run', f'-n{n}', 'job.py'])"
+    + "import subprocess\ndef go(_, n): subprocess.check_call([sys.executable, '-m', 'nblaunch', 'run', f'-n{n}', 'job.py'], stderr=subprocess.DEVNULL)"
 )
 FORKING = ("accelerate", "Fabric")
 BODY = "\ndist.all_reduce(torch.ones(1))"

@@ -91,3 +91,12 @@ def test_a_change_that_the_glance_between_cells_overlooks_still_counts(nb):
     nb.run("notebook_launcher(look, 2)")
     nb.run("os.environ['COLOUR'] = 'tan'; sys.path[0] = '/elsewhere'")
     assert nb.get("notebook_launcher(look, 2)") == [("tan", "/elsewhere")] * 2
+
+
+def test_under_spawn_a_supervisor_waits_until_it_goes_stale(nb):
+    look = "notebook_launcher(os.getppid, 1, start_method='spawn')[0]"
+    nb.run(look)
+    waiting = {each.pid for each in nb.helpers()}
+    assert nb.get(look) in waiting
+    waiting = {each.pid for each in nb.helpers()}
+    assert nb.get(look.replace("1,", "1, env={'TORCH_HOME': 'new'},")) not in waiting

@@ -94,8 +94,7 @@ def ask_all(connections: list[Connection], request: object) -> list[Any]:
     with contextlib.ExitStack() as stack:
         streams = [connection.open(request) for connection in connections]
         for stream in streams:
-            stack.callback(stream.channel.close)
-            stack.callback(stream.errors.close)
+            stack.callback(stream.close)
         return [_answer(stream, connection) for stream, connection in zip(streams, connections, strict=True)]
 
 

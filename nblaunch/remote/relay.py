@@ -66,12 +66,11 @@ class _Relay:
             ahead=start.ahead, attempt=start.attempt, arguments=start.arguments, interactive=self._notebook.interactive
         )
         supervisor = supervise(group, self._warmth(notebook_environment(start.plan.options)))
-        with supervisor.errors, contextlib.closing(supervisor.channel):
+        with contextlib.closing(supervisor):
             commands = threading.Thread(target=_pass_on, args=(stream, supervisor.channel), daemon=True)
             commands.start()
             _pass_on(supervisor.channel, stream)
             commands.join()
-        supervisor.reap()
 
 
 def _pass_on(source: Channel, target: Channel) -> None:

@@ -92,8 +92,40 @@ class _ForkServer:
             self._process = self._asked_for = None
 
 
-server = _ForkServer()
+class _Standby:
+    """Under `spawn`: a supervisor that has imported torch by the time that a launch needs one."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._waiting: tuple[Warmth, Supervisor, subprocess.Popen[bytes]] | None = None
+
+    def warm(self, warmth: Warmth) -> Supervisor:
+        warmth = warmth._replace(libraries=[])  # the ranks import those
+        with self._lock:
+            if not self._waiting or self._waiting[0] != warmth or self._waiting[2].poll() is not None:
+                self.stop()
+                errors = anonymous_file()
+                channel, process = start_interpreter(_SUPERVISOR, warmth.library_path, warmth.environment, errors)
+                self._waiting = warmth, Supervisor(channel, errors, process.wait), process
+            return self._waiting[1]
+
+    def take(self, warmth: Warmth) -> Supervisor:
+        with self._lock:
+            supervisor, self._waiting = self.warm(warmth), None
+            return supervisor
+
+    def stop(self) -> None:
+        with self._lock:
+            if self._waiting:
+                _, supervisor, process = self._waiting
+                process.kill()
+                supervisor.close()
+            self._waiting = None
+
+
+server, standby = _ForkServer(), _Standby()
 os.register_at_fork(after_in_child=server.__init__)  # type: ignore[misc]
+os.register_at_fork(after_in_child=standby.__init__)  # type: ignore[misc]
 
 
 def library_path() -> list[str]:
@@ -122,16 +154,12 @@ def supervise(group: events.Group, warmth: Warmth) -> Supervisor:
 def _start_supervisor(start_method: str, warmth: Warmth) -> Supervisor:
     if start_method == "forkserver":
         return server.fork(warmth)
-    errors = anonymous_file()
-    if start_method == "spawn":
-        channel, process = start_interpreter(_SUPERVISOR, warmth.library_path, warmth.environment, errors)
-        return Supervisor(channel, errors, process.wait)
-    return _fork_this_process(errors)
+    return standby.take(warmth) if start_method == "spawn" else _fork_this_process()
 
 
-def _fork_this_process(errors: io.FileIO) -> Supervisor:
+def _fork_this_process() -> Supervisor:
     """Call it from a new thread. OpenMP's pool belongs to the thread that used it, and would hang a fork of that."""
-    supervisor = import_module(_SUPERVISOR)
+    supervisor, errors = import_module(_SUPERVISOR), anonymous_file()
     near, far = Channel.pair()
     descriptor = far.detach()
     if (pid := os.fork()) == 0:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from nblaunch.events import Group
 from nblaunch.node.interpreter import Warmth
-from nblaunch.run.servers import server, start_group
+from nblaunch.run.servers import server, standby, start_group
 from nblaunch.run.supervisors import Team
 from nblaunch.system import environment
 
@@ -35,20 +35,23 @@ class _Spare:
         self._ready: tuple[tuple[Group, Warmth], Team] | None = None
 
     def expect(self, plan: Plan | None) -> None:
-        self._plan, self._refreshed_for = plan if plan and _can_start_ahead(plan) else None, None
+        self._plan, self._refreshed_for = plan, None
 
     def refresh(self, namespace: dict[str, Any]) -> None:
         """Bring the server, and the spare ranks if a launch is expected, up to date with the notebook."""
-        if sys.platform != "linux" or os.environ.get("COLAB_TPU_ADDR"):  # launches there don't use the server
-            return
         # This runs after every cell, so it only glances. What it overlooks costs a launch time, as that looks closely.
         glance = len(sys.modules), len(namespace), len(os.environ), os.getcwd(), len(sys.path)
         if glance == self._refreshed_for:
             return
         self._refreshed_for, warmth = glance, server.warmth(environment(), namespace)
         with self._lock:
-            server.warm(warmth)
-            if self._plan is None:
+            if sys.platform == "linux" and not os.environ.get("COLAB_TPU_ADDR"):
+                server.warm(warmth)
+            if self._plan and self._plan.start_method == "spawn" and not self._plan.placement:
+                standby.warm(warmth)
+            else:
+                standby.stop()
+            if not (self._plan and _can_start_ahead(self._plan)):
                 self.discard()
                 return
             from nblaunch.planning.group import describe_group
@@ -69,6 +72,7 @@ class _Spare:
     def forget(self) -> None:
         self.expect(None)
         self.discard()
+        standby.stop()
 
     def discard(self) -> None:
         with self._lock:

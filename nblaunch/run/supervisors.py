@@ -25,6 +25,12 @@ class Supervisor:
     reap: Callable[[], object] = lambda: None
     is_local: bool = True
 
+    def close(self) -> None:
+        self.channel.close()
+        self.errors.close()
+        with contextlib.suppress(ChildProcessError):
+            self.reap()
+
     def last_words(self) -> str:
         size = os.fstat(self.errors.fileno()).st_size
         return os.pread(self.errors.fileno(), 2000, max(0, size - 2000)).decode(errors="replace").strip()
@@ -75,10 +81,7 @@ class Team:
             self._read(1)
         ranks, self._ranks, self._running = self._ranks, {}, []
         for supervisor in ranks:
-            supervisor.channel.close()
-            supervisor.errors.close()
-            with contextlib.suppress(ChildProcessError):
-                supervisor.reap()
+            supervisor.close()
 
     def _read(self, timeout_s: float) -> Batch:
         poll = select.poll()
