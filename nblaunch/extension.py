@@ -61,16 +61,25 @@ def _get_ready(*_: object) -> None:
     """After each cell, prepare for the next launch while the user reads on."""
     loaded_versions()  # notes the files of the modules that the cell imported
     if "torch" in sys.modules:
-        _expect_the_first_launch()
+        _load_the_rest_when_idle()
     with contextlib.suppress(FileNotFoundError):  # the working folder is gone; a launch will say so
         spare.refresh(running_shell().user_ns)
 
 
 @functools.cache
-def _expect_the_first_launch() -> None:
+def _load_the_rest_when_idle() -> None:
+    import asyncio
+
+    with contextlib.suppress(RuntimeError):  # a terminal has no loop, and its first launch does the loading
+        asyncio.get_running_loop().call_soon(_load_the_rest)
+
+
+def _load_the_rest() -> None:
     for way_in in ("nblaunch.launcher", "nblaunch.magic"):
         import_module(way_in)
-    import_module("nblaunch.launch").expect_a_first_launch()
+    if _get_ready in running_shell().events.callbacks["post_run_cell"]:  # the same cell may have unloaded us
+        import_module("nblaunch.launch").expect_a_first_launch()
+        _get_ready()
 
 
 def load_ipython_extension(shell: Any) -> None:

@@ -68,22 +68,20 @@ def test_a_users_random_py_does_not_break_the_server(nb):
     assert nb.get("notebook_launcher(nblaunch.rank, 2)") == [0, 1]
 
 
-def test_spare_ranks_are_used_and_replaced_when_dead(nb):
-    nb.run("notebook_launcher(os.getpid, 2)")
-    waiting = wait_until(lambda: len(found := nb.helpers()) == 4 and {process.pid for process in found})
-    assert set(nb.get("notebook_launcher(os.getpid, 2)")) <= waiting
-    youngest = wait_until(lambda: len(found := nb.helpers()) == 4 and max(found, key=lambda each: each.pid))
-    youngest.kill()
-    wait_until(lambda: not youngest.is_running())
+def waiting_ranks(nb):
+    return wait_until(
+        lambda: len(found := [each for each in nb.helpers() if each.status() == "stopped"]) == 2 and found
+    )
+
+
+def test_every_launch_finds_paused_ranks_waiting_which_are_replaced_when_dead(nb):
+    for _ in ("the first launch", "the next"):
+        assert {each.pid for each in waiting_ranks(nb)} == set(nb.get("notebook_launcher(os.getpid, 2)"))
+    victim = waiting_ranks(nb)[1]
+    supervisor = victim.parent()
+    victim.kill()
+    wait_until(lambda: not victim.is_running() and supervisor.status() == "sleeping")
     assert nb.get("notebook_launcher(nblaunch.rank, 2)") == [0, 1]
-
-
-def test_even_the_first_launch_finds_ranks_waiting_and_they_use_no_cpu(nb):
-    def paused():
-        return {each.pid for each in nb.helpers() if each.status() == "stopped"}
-
-    waiting = wait_until(lambda: len(found := paused()) == 2 and found)
-    assert set(nb.get("notebook_launcher(os.getpid, 2)")) == waiting
 
 
 def test_a_change_that_the_glance_between_cells_overlooks_still_counts(nb):

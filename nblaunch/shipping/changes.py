@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 from collections import OrderedDict, deque
 from collections.abc import Callable
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,6 +69,10 @@ def attributes_of(target: object) -> Any:
 
 def set_class(target: object, cls: type) -> None:
     object.__setattr__(target, "__class__", cls)
+
+
+def set_body(target: FunctionType, code: CodeType, defaults: Any, keyword_defaults: Any) -> None:
+    target.__code__, target.__defaults__, target.__kwdefaults__ = code, defaults, keyword_defaults
 
 
 def set_state(target: Any, state: Any, setter: Callable[[Any, Any], None] | None = None) -> None:

@@ -18,6 +18,7 @@ class Version(NamedTuple):
 
 
 _loaded: dict[str, Version] = {}
+_earlier_definitions: dict[Any, Any] = {}
 
 
 def loaded_versions() -> dict[str, Version]:
@@ -49,12 +50,13 @@ def reloaded_between(before: dict[str, Version], now: dict[str, Version]) -> dic
 
 
 def reload_like_the_notebook(reloaded: dict[str, bool]) -> None:
-    for name, in_place in reloaded.items():
-        if name in sys.modules:
-            reload = (
-                importlib.import_module("IPython.extensions.autoreload").superreload if in_place else importlib.reload
-            )
-            try:
-                reload(sys.modules[name])
-            except Exception as error:  # it failed in the notebook too, and must not cost the ranks
-                print(f"{name} couldn't be reloaded ({type(error).__name__}: {error}).", file=sys.stderr)
+    for name in filter(sys.modules.__contains__, reloaded):
+        try:
+            if reloaded[name]:
+                from IPython.extensions.autoreload import superreload
+
+                superreload(sys.modules[name], old_objects=_earlier_definitions)
+            else:
+                importlib.reload(sys.modules[name])
+        except Exception as error:  # it failed in the notebook too, and must not cost the ranks
+            print(f"{name} couldn't be reloaded ({type(error).__name__}: {error}).", file=sys.stderr)

@@ -19,7 +19,7 @@ from nblaunch.shipping.memory import Incoming
 from nblaunch.shipping.placeholders import Supplied
 from nblaunch.shipping.returning import ReturningPickler
 from nblaunch.shipping.watching.aspect import Aspect, Identities
-from nblaunch.shipping.watching.containers import Attributes, Cells, Entries, Items
+from nblaunch.shipping.watching.containers import Attributes, Bodies, Cells, Entries, Items
 from nblaunch.shipping.watching.opaque import Pickles
 from nblaunch.shipping.watching.tensors import Data, Gradients
 from nblaunch.system import collection_paused
@@ -139,7 +139,11 @@ def _holder_kinds(cls: type) -> tuple[type[Aspect], ...] | None:
         return Items, *attributes
     if cls is CellType:
         return (Cells,)
-    is_plain = issubclass(cls, (*_DEFINITIONS, SimpleNamespace, torch.optim.Optimizer)) or _pickles_its_attributes(cls)
+    if cls is FunctionType:
+        return Bodies, Attributes
+    is_plain = issubclass(cls, (type, ModuleType, SimpleNamespace, torch.optim.Optimizer)) or _pickles_its_attributes(
+        cls
+    )
     return attributes if is_plain else None
 
 

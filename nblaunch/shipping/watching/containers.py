@@ -6,7 +6,7 @@ import abc
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from itertools import chain, repeat
-from types import CellType, ModuleType
+from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 from nblaunch.shipping import changes
@@ -94,3 +94,13 @@ class Cells(_Holder):
 
     def _describe(self, value: CellType, before: list[Any], now: list[Any]) -> Iterator[Change]:
         yield Change(fill_cell, value, (now,))
+
+
+class Bodies(_Holder):
+    """Of functions, which %autoreload changes in place."""
+
+    def _remember(self, values: list[FunctionType]) -> Iterable[list[Any]]:
+        return ([each.__code__, each.__defaults__, each.__kwdefaults__] for each in values)
+
+    def _describe(self, value: FunctionType, before: list[Any], now: list[Any]) -> Iterator[Change]:
+        yield Change(changes.set_body, value, tuple(now))
