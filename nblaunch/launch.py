@@ -32,8 +32,9 @@ from nblaunch.run.secrets import Secrets
 from nblaunch.run.session import Shared
 from nblaunch.run.spare import spare
 from nblaunch.run.state import RunState
-from nblaunch.shipping.outbound import Needs, Shipment, ship
+from nblaunch.shipping.outbound import ship
 from nblaunch.shipping.settings import read_settings
+from nblaunch.shipping.shipment import Needs, Shipment
 from nblaunch.shipping.work import Call, Cell, Work
 from nblaunch.view.choice import choose_view
 

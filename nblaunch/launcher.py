@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import inspect
 import itertools
 import numbers
-import re
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
+from nblaunch.call import describe_call, refuse_uncallable, takes_index
 from nblaunch.errors import OptionError, wrong_call
 from nblaunch.folds.results import FoldResults
 from nblaunch.launch import launch_call, launch_folds, machines_for, plan_here
@@ -17,13 +16,8 @@ from nblaunch.modules import running_shell
 from nblaunch.planning.options import MOST_FOLDS, POSITIONAL_NAMES, parse_options, split_fold_options
 from nblaunch.planning.plan import Plan
 from nblaunch.run.handle import Run
-from nblaunch.shipping.outbound import Needs
-from nblaunch.shipping.work import Call, signature_of
-
-_INDEX_NAME = re.compile(
-    r"_*(i|idx|index|rank|ordinal|gpu|core|proc|process|pid|(local|global|world|device|gpu|core|proc|process|worker)"
-    r"_?(rank|id|idx|index|num|ordinal))?"
-)
+from nblaunch.shipping.shipment import Needs
+from nblaunch.shipping.work import Call
 
 
 def notebook_launcher(function: Callable[..., Any], *positional: Any, **keywords: Any) -> list[Any]:
@@ -52,10 +46,10 @@ def run_folds(function: Callable[[Any], Any], folds: int | Iterable[Any], **keyw
     A number stands for `range(folds)`. Keywords: `num_workers`, `ranks_per_fold`, `retries`, `timeout` (for each
     fold), `resume` (a folder), and those of `notebook_launcher` that choose devices and surroundings.
     """
-    _refuse_uncallable(function)
+    refuse_uncallable(function)
     options, rest = split_fold_options(keywords)
     items = _fold_items(folds)
-    if _takes_index(function, items[:1], {}):
+    if takes_index(function, items[:1], {}):
         raise wrong_call("A fold's function takes one argument: its item. nblaunch.rank() gives the rank.")
     with machines_for(rest, namespace := _namespace()) as machines:
         run = launch_folds(machines, options, Call(function, folds=items), namespace, Needs())
@@ -92,28 +86,12 @@ def plan(*positional: Any, **keywords: Any) -> Plan:
     return plan_here(parsed)
 
 
-def _refuse_uncallable(function: object) -> None:
-    if not callable(function):
-        raise wrong_call(
-            f"The first argument must be callable, not {type(function).__name__}. Write `train`, not `train()`."
-        )
-
-
 def _launch_function(
     function: Callable[..., Any], positional: tuple[Any, ...], keywords: dict[str, Any], background: bool
 ) -> Run:
-    _refuse_uncallable(function)
-    options = _by_name(positional, keywords)
-    args, kwargs = options.pop("args", None), options.pop("kwargs", None) or {}
-    if not isinstance(args, (tuple, list, type(None))):
-        raise wrong_call(
-            f"`args` must be a tuple or list, not {type(args).__name__}. For one argument, write (value,)."
-        )
-    if not isinstance(kwargs, Mapping):
-        raise wrong_call(f"`kwargs` must be a dict, not {type(kwargs).__name__}.")
-    args, namespace = tuple(args or ()), _namespace()
-    takes_index = _takes_index(function, args, kwargs)
-    call = Call(function, args, dict(kwargs), takes_index, _argument_names(args, kwargs, namespace))
+    refuse_uncallable(function)
+    options, namespace = _by_name(positional, keywords), _namespace()
+    call = describe_call(function, options.pop("args", None), options.pop("kwargs", None) or {}, namespace)
     return launch_call(options, call, namespace, background)
 
 
@@ -126,37 +104,3 @@ def _by_name(positional: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str,
     if twice := named.keys() & keywords.keys():
         raise wrong_call(f"`{twice.pop()}` was given twice, by position and by name.")
     return {**named, **keywords}
-
-
-def _takes_index(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
-    """Whether it was written for xmp.spawn or mp.spawn. Arguments that fit neither way are a TypeError."""
-    if inspect.isgeneratorfunction(function):
-        raise wrong_call("A generator function would run none of its code. Return a list instead of yielding.")
-    for follow_wrapped in (True, False):  # a decorator may supply arguments itself
-        try:
-            signature = signature_of(function, follow_wrapped)
-        except ValueError:  # a builtin that doesn't tell
-            return False
-        if (problem := _mismatch(signature, args, kwargs)) is None:
-            return False
-        first = next(iter(signature.parameters), "?")
-        if _INDEX_NAME.fullmatch(first) and _mismatch(signature, (0, *args), kwargs) is None:
-            return True
-    raise wrong_call(
-        f"{getattr(function, '__name__', 'The function')}{signature} can't be called with these arguments: {problem}. "
-        "Pass its arguments as args=(...). A first parameter named `rank` or `index` gets the rank."
-    )
-
-
-def _mismatch(signature: inspect.Signature, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str | None:
-    try:
-        signature.bind(*args, **kwargs)
-    except TypeError as error:
-        return str(error)
-    return None
-
-
-def _argument_names(args: tuple[Any, ...], kwargs: Mapping[str, Any], namespace: dict[str, Any]) -> tuple[str, ...]:
-    labelled = {**{f"args[{index}]": value for index, value in enumerate(args)}, **kwargs}
-    names = {id(value): name for name, value in namespace.items() if not name.startswith("_")} if labelled else {}
-    return tuple(names.get(id(value), label) for label, value in labelled.items())

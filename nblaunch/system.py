@@ -12,6 +12,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 libc = ctypes.CDLL(None)
 
@@ -95,12 +96,12 @@ def cuda_driver_started() -> bool:
     return bool(driver.cuCtxGetCurrent(ctypes.byref(ctypes.c_void_p())) != _CUDA_ERROR_NOT_INITIALIZED)
 
 
-_decoded: tuple[dict[bytes, bytes], dict[str, str]] = {}, {}
+_decoded: tuple[dict[Any, Any], dict[str, str]] = {}, {}
 
 
 def environment() -> dict[str, str]:
     """`dict(os.environ)`, which a launch needs several times, and which is slow to decode each time."""
     global _decoded
-    if (raw := vars(os.environ)["_data"]) != _decoded[0]:
+    if (raw := getattr(os.environ, "_data", os.environ)) != _decoded[0]:
         _decoded = dict(raw), dict(os.environ)
     return dict(_decoded[1])

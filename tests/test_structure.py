@@ -6,7 +6,8 @@ import nblaunch
 ROOT = Path(nblaunch.__file__).parent
 # From the top down. A module may import from its own layer and from those below.
 LAYERS = [
-    {"__init__", "__main__", "cli", "extension", "magic", "launcher", "doctor", "flags", "launch"},
+    {"__init__", "__main__", "cli", "extension", "magic", "launcher", "doctor"},
+    {"flags", "cell", "call", "launch"},
     *(
         {name}
         for name in ("view", "folds", "remote", "run", "node", "worker", "training", "ranks", "shipping", "planning")

@@ -19,10 +19,10 @@ from nblaunch.shipping import arrays, patches
 from nblaunch.shipping.definitions import CLASS_CACHES, cell_contents, is_importable
 from nblaunch.shipping.history import parse_quietly
 from nblaunch.shipping.memory import address
-from nblaunch.shipping.outbound import Shipment
 from nblaunch.shipping.pickler import Pickler
 from nblaunch.shipping.placeholders import MEMORY
 from nblaunch.shipping.settings import LoggerSetup
+from nblaunch.shipping.shipment import Shipment
 from nblaunch.shipping.work import Call
 
 _ATOMS = (str, bytes, int, float, complex, bool, type(None))

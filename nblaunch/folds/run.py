@@ -22,9 +22,9 @@ from nblaunch.run.machines import Place
 from nblaunch.run.session import Session
 from nblaunch.run.state import RunState
 from nblaunch.run.supervisors import Team
-from nblaunch.shipping.outbound import Shipment
 from nblaunch.shipping.pickler import Pickler
 from nblaunch.shipping.receipt import Receipt, receive
+from nblaunch.shipping.shipment import Shipment
 from nblaunch.shipping.work import Cell
 
 _SHOWN = (events.Started, events.Logged, events.Displayed, events.Cleared, events.Noted, events.Usage)

@@ -25,8 +25,8 @@ from nblaunch.remote.versions import versions
 from nblaunch.run.machines import Machines, Place
 from nblaunch.run.supervisors import Team
 from nblaunch.shipping.history import libraries_in_use
-from nblaunch.shipping.outbound import Shipment
 from nblaunch.shipping.patches import users_modules
+from nblaunch.shipping.shipment import Shipment
 
 # Each machine keeps its own.
 _MACHINE_VARIABLES = (

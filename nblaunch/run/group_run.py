@@ -11,20 +11,15 @@ from nblaunch.run import diagnosis
 from nblaunch.run.handle import Failure, Run, Setting
 from nblaunch.run.session import Session
 from nblaunch.run.supervisors import Team
-from nblaunch.shipping.outbound import Shipment
 from nblaunch.shipping.parcel import OBJECT_GROWTH, fits_in_memory
 from nblaunch.shipping.randomness import restore_random_state
 from nblaunch.shipping.receipt import Receipt, receive
+from nblaunch.shipping.shipment import Shipment
 from nblaunch.shipping.work import Cell
 
 
 class GroupRun(Run):
-    def __init__(
-        self,
-        setting: Setting,
-        shipment: Shipment,
-        stay: events.Stay | None = None,
-    ) -> None:
+    def __init__(self, setting: Setting, shipment: Shipment, stay: events.Stay | None = None) -> None:
         super().__init__(setting)
         self._shipment: Shipment | None = shipment
         self._task = events.Task(shipment.parcel, str(self._shared.folder.path), self.plan.options.debug, stay=stay)

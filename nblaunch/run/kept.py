@@ -17,9 +17,9 @@ from nblaunch.run.handle import Setting
 from nblaunch.run.machines import Machines
 from nblaunch.run.supervisors import Team
 from nblaunch.shipping.ledger import Ledger
-from nblaunch.shipping.outbound import Shipment
 from nblaunch.shipping.randomness import restore_random_state
 from nblaunch.shipping.receipt import Receipt, receive
+from nblaunch.shipping.shipment import Shipment
 
 _STOP = "`%distributed stop` ends them and brings back what rank 0 holds."
 _FIXED_AT_START = (

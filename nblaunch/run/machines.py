@@ -19,7 +19,7 @@ from nblaunch.run.session import Shared
 from nblaunch.run.spare import spare
 from nblaunch.run.state import RunState
 from nblaunch.run.supervisors import Team
-from nblaunch.shipping.outbound import Shipment
+from nblaunch.shipping.shipment import Shipment
 from nblaunch.system import usable_cores
 
 # Starts a group for a fold. The argument says whether that is ahead of its turn. A lost machine gives None.

@@ -47,12 +47,7 @@ class Screen:
             first, *whole, text = text.split("\n")
             self._write(first, at)
             self._rows[0].at = self._rows[0].at or at
-            self._finish(
-                [
-                    _line(self._rows[0]),
-                    *(Line(at, line[:_LONGEST_LINE]) for line in whole),
-                ]
-            )
+            self._finish([_line(self._rows[0]), *(Line(at, line[:_LONGEST_LINE]) for line in whole)])
             self._rows, self._overwrite = [_Row(0)], False
         for index, piece in enumerate(_CONTROL.split(text)):
             (self._control if index % 2 else self._write)(piece, at)

@@ -21,6 +21,7 @@ from nblaunch.shipping.history import libraries_in_use
 from nblaunch.system import anonymous_file
 
 _SUPERVISOR = "nblaunch.node.supervisor"
+_forking = threading.Lock()
 
 
 def start_interpreter(
@@ -134,10 +135,7 @@ def library_path() -> list[str]:
     if torch_file := file_of(sys.modules.get("torch")):
         wanted.add(str(Path(torch_file).parents[1]))
     entries = [str(entry) for entry in sys.path if os.path.isabs(entry) and os.path.exists(entry)]
-    return [
-        *(entry for entry in entries if entry in wanted or is_library_path(entry)),
-        str(Path(__file__).parents[2]),
-    ]
+    return [*(entry for entry in entries if entry in wanted or is_library_path(entry)), str(Path(__file__).parents[2])]
 
 
 def start_group(group: events.Group, warmth: Warmth) -> Team:
@@ -160,13 +158,14 @@ def _start_supervisor(start_method: str, warmth: Warmth) -> Supervisor:
 def _fork_this_process() -> Supervisor:
     """Call it from a new thread. OpenMP's pool belongs to the thread that used it, and would hang a fork of that."""
     supervisor, errors = import_module(_SUPERVISOR), anonymous_file()
-    near, far = Channel.pair()
-    descriptor = far.detach()
-    if (pid := os.fork()) == 0:
-        for standard, source in enumerate((os.open(os.devnull, os.O_RDONLY), errors.fileno(), errors.fileno())):
-            os.dup2(source, standard)
-        # The kernel's streams would write to its sockets.
-        sys.stdout = sys.stderr = open(2, "w", closefd=False)  # noqa: SIM115
-        supervisor.main(descriptor)
-    os.close(descriptor)
+    with _forking:  # or the child of another thread would inherit `descriptor`
+        near, far = Channel.pair()
+        descriptor = far.detach()
+        if (pid := os.fork()) == 0:
+            for standard, source in enumerate((os.open(os.devnull, os.O_RDONLY), errors.fileno(), errors.fileno())):
+                os.dup2(source, standard)
+            # The kernel's streams would write to its sockets.
+            sys.stdout = sys.stderr = open(2, "w", closefd=False)  # noqa: SIM115
+            supervisor.main(descriptor)
+        os.close(descriptor)
     return Supervisor(near, errors, lambda: os.waitpid(pid, 0))

@@ -208,10 +208,7 @@ class RunState:
         for display in self.displays:
             if number in display.ranks:
                 display.ranks.remove(number)
-                display.content, display.version = (
-                    display.content if display.ranks else None,
-                    display.version + 1,
-                )
+                display.content, display.version = (display.content if display.ranks else None, display.version + 1)
 
     def _display(self, number: int, event: events.Displayed, now: float) -> None:
         if event.update:

@@ -49,26 +49,10 @@ def reduce_array(array: Array, refer: Refer) -> Any:
     if (mapping := file_mapping(array)) is not None:
         offset = mapping.offset + address(array) - address(mapping)
         mode = "r+" if mapping.flags.writeable else "r"
-        return _map_file, (
-            type(array),
-            mapping.filename,
-            mode,
-            offset,
-            array.shape,
-            array.strides,
-            array.dtype,
-        )
+        return _map_file, (type(array), mapping.filename, mode, offset, array.shape, array.strides, array.dtype)
     extent = extent_of(array)
     lead = address(array) - extent.start
-    return _build_array, (
-        MEMORY,
-        refer(extent),
-        lead,
-        array.shape,
-        array.strides,
-        array.dtype,
-        array.flags.writeable,
-    )
+    return _build_array, (MEMORY, refer(extent), lead, array.shape, array.strides, array.dtype, array.flags.writeable)
 
 
 def file_mapping(array: Array) -> np.memmap[Any, Any] | None:

@@ -12,11 +12,11 @@ import torch
 
 from nblaunch.events import Parcel
 from nblaunch.shipping.memory import Incoming
-from nblaunch.shipping.outbound import Ambience
 from nblaunch.shipping.parcel import Reader
 from nblaunch.shipping.randomness import RandomState
 from nblaunch.shipping.reloads import reload_like_the_notebook
 from nblaunch.shipping.settings import apply_settings
+from nblaunch.shipping.shipment import Ambience
 from nblaunch.shipping.work import Work
 
 

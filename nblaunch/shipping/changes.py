@@ -106,10 +106,7 @@ def become(target: Any, make: Callable[..., Any], arguments: tuple[Any, ...], st
 def write_memory(target: Any, value: Any) -> None:
     """Write through the memory that `target` has, so that its views in the notebook see it too."""
     strides = target.stride() if isinstance(target, torch.Tensor) else target.strides
-    distinct = (
-        *(slice(None) if stride else slice(1) for stride in strides),
-        ...,
-    )  # expanded dimensions repeat
+    distinct = (*(slice(None) if stride else slice(1) for stride in strides), ...)  # expanded dimensions repeat
     if isinstance(target, torch.Tensor):
         with torch.inference_mode():
             target[distinct].copy_(value[distinct])

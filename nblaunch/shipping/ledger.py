@@ -13,9 +13,10 @@ from nblaunch.shipping.graph import find_paths, reachable
 from nblaunch.shipping.history import parse_quietly
 from nblaunch.shipping.kinds import is_stateful
 from nblaunch.shipping.names import CellReads
-from nblaunch.shipping.outbound import Earlier, Needs, Shipment, ship
+from nblaunch.shipping.outbound import ship
 from nblaunch.shipping.randomness import read_random_state
 from nblaunch.shipping.receipt import Receipt
+from nblaunch.shipping.shipment import Earlier, Needs, Shipment
 from nblaunch.shipping.watching.baseline import Baseline
 from nblaunch.shipping.work import Cell
 

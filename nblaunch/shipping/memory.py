@@ -105,11 +105,7 @@ class Outgoing:
             if extent.space != space or extent.start >= reached or space == PRIVATE:
                 offset = -(-layout.size // _ALIGNMENT) * _ALIGNMENT
                 # Padded so that an offset within the span is a whole number of items of any type.
-                space, origin, reached = (
-                    extent.space,
-                    extent.start - extent.start % _LARGEST_ITEM,
-                    extent.start,
-                )
+                space, origin, reached = (extent.space, extent.start - extent.start % _LARGEST_ITEM, extent.start)
                 layout.spans.append(Span(offset, extent.stop - origin, extent.on_gpu))
             if extent.stop > reached:
                 writes.append((offset + reached - origin, extent._replace(start=reached)))

@@ -13,18 +13,7 @@ from typing import Any, NamedTuple
 _IDENTIFIER = re.compile(r"[^\W\d]\w*")
 # Code that uses one of these finds variables through strings.
 _EVALUATES_TEXT = frozenset(
-    {
-        "eval",
-        "exec",
-        "query",
-        "globals",
-        "locals",
-        "vars",
-        "run_line_magic",
-        "run_cell_magic",
-        "system",
-        "getoutput",
-    }
+    {"eval", "exec", "query", "globals", "locals", "vars", "run_line_magic", "run_cell_magic", "system", "getoutput"}
 )
 _LOOKS_UP_DATA = frozenset({"eval", "exec", "globals", "locals"})
 

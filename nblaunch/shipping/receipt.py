@@ -10,10 +10,10 @@ from typing import Any
 from nblaunch.events import Parcel
 from nblaunch.shipping.devices import gpu_homes, send_home
 from nblaunch.shipping.graph import find_paths
-from nblaunch.shipping.outbound import Shipment
 from nblaunch.shipping.parcel import Reader
 from nblaunch.shipping.placeholders import Unreturned
 from nblaunch.shipping.reply import Summary
+from nblaunch.shipping.shipment import Shipment
 
 
 @dataclass

@@ -144,11 +144,7 @@ _SETTINGS = (
     _Setting("numpy", _read_print_options, lambda _, options: np.set_printoptions(**options)),
     _functions("sys", "getrecursionlimit", "setrecursionlimit"),
     _Setting("os", _read_umask, lambda _, mask: os.umask(mask)),
-    _Setting(
-        "resource",
-        lambda _: resource.getrlimit(resource.RLIMIT_NOFILE)[0],
-        _write_file_limit,
-    ),
+    _Setting("resource", lambda _: resource.getrlimit(resource.RLIMIT_NOFILE)[0], _write_file_limit),
     _Setting("pandas._config.config", _read_pandas_options, _write_pandas_options),
     _Setting(
         "pandas",

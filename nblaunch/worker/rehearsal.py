@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from nblaunch.shipping.arrival import unpack
-from nblaunch.shipping.outbound import Needs, ship
+from nblaunch.shipping.outbound import ship
 from nblaunch.shipping.reply import Reply
+from nblaunch.shipping.shipment import Needs
 from nblaunch.shipping.watching.baseline import Baseline
 from nblaunch.shipping.work import Call
 

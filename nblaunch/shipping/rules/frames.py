@@ -11,10 +11,7 @@ from typing import Any
 import cloudpickle
 
 from nblaunch.shipping.definitions import is_importable
-from nblaunch.shipping.rules.tables import (
-    EITHER_WAY,
-    rule,
-)
+from nblaunch.shipping.rules.tables import EITHER_WAY, rule
 
 
 @rule(EITHER_WAY, "pandas.NDFrame")

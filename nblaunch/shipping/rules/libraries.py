@@ -6,22 +6,12 @@ from importlib import import_module
 from typing import Any
 
 from nblaunch.shipping.placeholders import Refusal, Unreturned, describe
-from nblaunch.shipping.rules.tables import (
-    TO_NOTEBOOK,
-    TO_RANKS,
-    TO_SEVERAL_RANKS,
-    refuse,
-    rule,
-    same,
-)
+from nblaunch.shipping.rules.tables import TO_NOTEBOOK, TO_RANKS, TO_SEVERAL_RANKS, refuse, rule, same
 
 
 @rule(TO_RANKS, "tqdm.tqdm")
 def _bar(bar: Any) -> Any:
-    return _new_bar, (
-        bar.iterable,
-        {"total": bar.total, "desc": getattr(bar, "desc", None), "initial": bar.n},
-    )
+    return _new_bar, (bar.iterable, {"total": bar.total, "desc": getattr(bar, "desc", None), "initial": bar.n})
 
 
 @rule(TO_NOTEBOOK, "tqdm.tqdm")
@@ -51,10 +41,7 @@ refuse(
     *(*_TRAINERS, *_KNOW_THEIR_WORLD, *_PREPARED_BY_ACCELERATE, "accelerate.DataLoaderStateMixin"),
 )
 refuse(
-    TO_NOTEBOOK,
-    "It only works among the ranks that made it.",
-    *_KNOW_THEIR_WORLD,
-    "accelerate.DataLoaderStateMixin",
+    TO_NOTEBOOK, "It only works among the ranks that made it.", *_KNOW_THEIR_WORLD, "accelerate.DataLoaderStateMixin"
 )
 
 
@@ -62,10 +49,7 @@ refuse(
 def _trainer(trainer: Any) -> Any:
     # It only works among its ranks, but it may be the only holder of the trained model.
     parts = ("model", "state", "lightning_module", "callback_metrics", "logged_metrics", "global_step")
-    return Unreturned, (
-        describe(trainer),
-        {name: getattr(trainer, name) for name in parts if hasattr(trainer, name)},
-    )
+    return Unreturned, (describe(trainer), {name: getattr(trainer, name) for name in parts if hasattr(trainer, name)})
 
 
 @rule(TO_NOTEBOOK, *_PREPARED_BY_ACCELERATE)

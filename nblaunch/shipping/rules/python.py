@@ -17,24 +17,12 @@ from typing import Any
 from nblaunch.modules import running_shell
 from nblaunch.shipping.definitions import is_importable
 from nblaunch.shipping.placeholders import Refusal
-from nblaunch.shipping.rules.tables import (
-    EITHER_WAY,
-    TO_RANKS,
-    by_attributes,
-    refuse,
-    rule,
-)
+from nblaunch.shipping.rules.tables import EITHER_WAY, TO_RANKS, by_attributes, refuse, rule
 
 refuse(
     EITHER_WAY,
     "To keep ranks out of each other's way, use `with nblaunch.lock():`, or create it inside the launched code.",
-    *(
-        "_thread.lock",
-        "_thread.RLock",
-        "threading.Condition",
-        "threading.Semaphore",
-        "multiprocessing.SemLock",
-    ),
+    *("_thread.lock", "_thread.RLock", "threading.Condition", "threading.Semaphore", "multiprocessing.SemLock"),
 )
 refuse(
     EITHER_WAY,
@@ -44,13 +32,7 @@ refuse(
 refuse(
     EITHER_WAY,
     "Create it inside the launched code.",
-    *(
-        "threading.Thread",
-        "threading.Event",
-        "subprocess.Popen",
-        "concurrent.Executor",
-        "multiprocessing.Pool",
-    ),
+    *("threading.Thread", "threading.Event", "subprocess.Popen", "concurrent.Executor", "multiprocessing.Pool"),
     *("multiprocessing.BaseProcess", "multiprocessing._ConnectionBase", "ipywidgets.Widget"),
     *("tempfile._TemporaryFileWrapper", "torch.SummaryWriter", "torch.ProcessGroup", "torch.DeviceMesh"),
 )

@@ -13,16 +13,7 @@ import torch
 from nblaunch.shipping.definitions import is_importable
 from nblaunch.shipping.memory import Incoming
 from nblaunch.shipping.placeholders import MEMORY, Refusal
-from nblaunch.shipping.rules.tables import (
-    EITHER_WAY,
-    TO_NOTEBOOK,
-    TO_RANKS,
-    by_attributes,
-    kind,
-    refuse,
-    rule,
-    same,
-)
+from nblaunch.shipping.rules.tables import EITHER_WAY, TO_NOTEBOOK, TO_RANKS, by_attributes, kind, refuse, rule, same
 
 LOADER_WORKERS = "_iterator"  # where a loader keeps persistent ones
 
