@@ -96,7 +96,7 @@ def test_activation_checkpointing(nb, reentrant):
     setup = SETUP.replace(
         "def forward(self, x): return self.layers(x)",
         f"def forward(self, x): return torch.utils.checkpoint.checkpoint_sequential(self.layers[1:], 2, self.layers[0](x), use_reentrant={reentrant})",
-    ).replace("nn.BatchNorm1d", "nn.LayerNorm")
+    )
     check_same_as_plain(nb, "import torch.utils.checkpoint" + setup, LOOP.format(shard=None))
 
 

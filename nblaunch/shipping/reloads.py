@@ -32,7 +32,7 @@ def loaded_versions() -> dict[str, Version]:
                 _loaded[name] = Version(spec, autoreloaded[name], in_place=True)
             elif not known or known.spec is not spec:
                 _loaded[name] = Version(spec, os.stat(file_of(sys.modules[name]) or "").st_mtime)
-    return dict(_loaded)
+    return {name: _loaded[name] for name in users_module_names() if name in _loaded}  # in the order of their loading
 
 
 def edited_files(versions: dict[str, Version]) -> list[str]:

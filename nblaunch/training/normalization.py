@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import CheckpointFunction
 
 from nblaunch.ranks import context
 from nblaunch.training import xla
@@ -68,6 +70,11 @@ class _OverAllRanks(TorchFunctionMode):
         return (_batch_norm if function is nn.functional.batch_norm else function)(*args, **(kwargs or {}))
 
 
+def _will_be_recomputed() -> bool:
+    """Reentrant checkpointing makes its first pass without gradients."""
+    return any(frame.f_code is CheckpointFunction.forward.__code__ for frame, _ in traceback.walk_stack(None))
+
+
 class SharedStatistics(nn.SyncBatchNorm):
     """torch's SyncBatchNorm only runs on GPUs, and drops what a subclass adds. A copy of this is the plain layer."""
 
@@ -78,7 +85,7 @@ class SharedStatistics(nn.SyncBatchNorm):
         return object.__new__, (self.plain,), vars(self)
 
     def forward(self, input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        if not (self.training and torch.is_grad_enabled()):  # evaluation may be one rank's alone
+        if not (self.training and (torch.is_grad_enabled() or _will_be_recomputed())):  # one rank may evaluate alone
             return self.plain.forward(self, input, *args, **kwargs)
         if self.plain in _PLAIN and input.is_cuda:
             return super().forward(input)
