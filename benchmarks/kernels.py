@@ -3,6 +3,8 @@ import statistics
 import tempfile
 import time
 
+import psutil
+
 from tests.conftest import IMPORTS
 from tests.jupyter import Notebook
 
@@ -21,6 +23,9 @@ def kernel(*cells, extension=True):
             notebook.run(cell)
         time.sleep(READING_S)
         yield notebook
+        for process in () if extension else notebook.helpers():  # ipyparallel's would outlive the kernel
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
 
 
 def median_ms(notebook, cell, repeats):
