@@ -139,6 +139,36 @@ def test_models_start_from_rank_zero_and_one_batch_for_all_is_pointed_out(nb):
     assert nb.get("weight[0] == weight[1]") and "same first batch" in cell.text
 
 
+def test_training_that_nothing_spreads_is_pointed_out(nb):
+    (nb.folder / "wrapping.py").write_text("from nblaunch import prepare\ndef wrap(model): return prepare(model)")
+    nb.run("""
+        from torch.nn.parallel import DistributedDataParallel as Wrapper
+        from wrapping import wrap
+        model = nn.Sequential(nn.Linear(1, 2), nn.BatchNorm1d(2))
+        optimizer = torch.optim.AdamW(model.parameters())
+        loader = torch.utils.data.DataLoader(torch.randn(8, 1), 4, shuffle=True)
+        def fit(net, scale=1):
+            for x in loader:
+                loss = net(x * scale).sum(); loss.backward(); optimizer.step(); nblaunch.log(loss=loss)
+    """)
+    repeated = {
+        "%%distributed 2 --cpu\nfit(model)": True,
+        "notebook_launcher(fit, (model,), 2, accelerator='cpu')": True,
+        "%%distributed 1 --cpu\nfit(model)": False,
+        "%%distributed 2 --cpu\nmodel(torch.ones(2, 1));": False,
+        "%%distributed 2 --cpu\nfit(nblaunch.prepare(model))": False,
+        "%%distributed 2 --cpu\nfit(Wrapper(model))": False,
+        "%%distributed 2 --cpu\nfit(wrap(model))": False,
+        "%%distributed 2 --cpu\nfit(model, rank)": False,
+        "notebook_launcher(lambda i: fit(model, i), 2, accelerator='cpu')": False,
+        "%%distributed --folds 2 --cpu\nfit(model, fold)": False,
+        "%%distributed 2 --cpu --keep\nnet = Wrapper(model)": False,
+        "%%distributed\nfit(net)": False,
+    }
+    assert {cell: "repeats the same work" in nb.run(cell).text for cell in repeated} == repeated
+    nb.run("%distributed stop --discard")
+
+
 @pytest.mark.parametrize("shard", ["fsdp", "optimizer"])
 def test_shards_are_joined_after_an_error_but_not_after_a_death(nb, shard):
     cell = f"""

@@ -24,6 +24,7 @@ class CodeNames(NamedTuple):
     mentions: tuple[str, ...]  # words in strings that may be evaluated
     imports: frozenset[str]
     looks_up_data: bool  # as in globals()[config.model_name]
+    identifiers: frozenset[str]  # of globals and attributes alike
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:
@@ -61,6 +62,7 @@ def code_names(code: CodeType) -> CodeNames:
         tuple(dict.fromkeys(mentions)),
         frozenset(imports),
         not _LOOKS_UP_DATA.isdisjoint(reads),
+        frozenset(name for scope in _nested(code) for name in scope.co_names),
     )
 
 

@@ -9,6 +9,7 @@ import cloudpickle
 
 from nblaunch import phrases
 from nblaunch.errors import ShippingError
+from nblaunch.shipping import repetition
 from nblaunch.shipping.changes import write_memory
 from nblaunch.shipping.packer import FollowUpPacker, Packer
 from nblaunch.shipping.parcel import OBJECT_GROWTH, fits_in_memory, write_parcel
@@ -44,6 +45,9 @@ def ship(
     try:
         pickles = {"work": packer.pack()._replace(first_number=first_number)}
         memo = packer.memo.copy()
+        # Kept ranks may have been given a prepared model by another cell.
+        if rank_count > 1 and not earlier and repetition.is_repeated(work, packer.identifiers, packer.modules):
+            packer.notes.append(repetition.NOTE)
         if writes := [change for change in packer.earlier.changes if change.action is write_memory]:
             pickles["writes"] = packer.pickled(writes)
         pickles["ambience"] = Pickled(cloudpickle.dumps(packer.ambience()), [])

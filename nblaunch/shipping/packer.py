@@ -64,6 +64,7 @@ class Packer(Pickler):
             self.memory.extents.clear()
             self.variables: dict[str, Any] = {}
             self.names_read: set[str] = set()
+            self.identifiers: set[str] = set()
             self.extras: dict[str, Any] = {}
             self.files: set[str] = set()
             self.modules = set(self.reloaded)
@@ -182,6 +183,7 @@ class Packer(Pickler):
         names = code_names(code)
         self.modules |= names.imports
         self.names_read.update(names.reads)
+        self.identifiers |= names.identifiers
         self.looks_up_data |= names.looks_up_data
 
     def globals_to_carry(self, code: CodeType) -> dict[str, Any]:
