@@ -57,11 +57,12 @@ def steady():
     with kernel(TRAINING) as notebook:
         (notebook.folder / "job.py").write_text(TRAINING + "train()")
         times = {name: [] for name in ways}
-        for name, cell in [*ways.items()] * 3:
+        for name, cell in [*ways.items()] * 15:
             notebook.run(cell)
             times[name].append(float((notebook.folder / "seconds").read_text()))
     yield "400 steps: " + "; ".join(
-        f"{name} {', '.join(f'{each:.2f}' for each in sorted(runs))} s" for name, runs in times.items()
+        f"{name} {statistics.median(runs):.2f} s (from {min(runs):.2f} to {max(runs):.2f})"
+        for name, runs in times.items()
     )
 
 

@@ -1,5 +1,7 @@
 """Large inputs, each beside one a tenth of its size."""
 
+import statistics
+
 import psutil
 
 from benchmarks.kernels import kernel, median_ms
@@ -77,6 +79,16 @@ def crowded():
         yield f"two folds: {median_ms(notebook, 'nblaunch.run_folds(abs, 2)', 5):.0f} ms"
 
 
+def unforeseen():
+    """Each follows a launch of another size, so the ranks that were started ahead are of no use."""
+    times = []
+    with kernel() as notebook:
+        for _ in range(9):
+            median_ms(notebook, "%%distributed 1\npass", 1)
+            times.append(median_ms(notebook, "%%distributed 2\ndist.all_reduce(torch.ones(1))", 1))
+    yield f"a cell on 2 ranks: {statistics.median(times):.0f} ms"
+
+
 def sharded():
     cell = "%%distributed 2\nnblaunch.prepare(model, shard='fsdp')(torch.ones(8)).sum().backward()"
     with kernel("model = nn.Linear(8, 8)") as notebook:
@@ -95,5 +107,18 @@ def xla():
 
 BENCHMARKS = {
     each.__name__: each
-    for each in (arrays, tensors, objects, frame, model, ranks, many_folds, busy_folds, crowded, sharded, xla)
+    for each in (
+        arrays,
+        tensors,
+        objects,
+        frame,
+        model,
+        ranks,
+        many_folds,
+        busy_folds,
+        crowded,
+        unforeseen,
+        sharded,
+        xla,
+    )
 }
