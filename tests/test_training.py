@@ -155,7 +155,7 @@ def test_training_that_nothing_spreads_is_pointed_out(nb):
         "%%distributed 2 --cpu\nfit(model)": True,
         "notebook_launcher(fit, (model,), 2, accelerator='cpu')": True,
         "%%distributed 1 --cpu\nfit(model)": False,
-        "%%distributed 2 --cpu\nmodel(torch.ones(2, 1));": False,
+        "%%distributed 2 --cpu\nmodel(torch.ones(2, 1)).sum().backward()": False,
         "%%distributed 2 --cpu\nfit(nblaunch.prepare(model))": False,
         "%%distributed 2 --cpu\nfit(Wrapper(model))": False,
         "%%distributed 2 --cpu\nfit(wrap(model))": False,

@@ -22,7 +22,8 @@ _MAY_SPREAD = re.compile(
 
 def is_repeated(work: Work, identifiers: Collection[str], modules: Collection[str]) -> bool:
     """Whether the code trains with no sign of knowing that there are other ranks."""
-    if "backward" not in identifiers or (isinstance(work, Call) and work.takes_index):
+    trains = "backward" in identifiers and "step" in identifiers
+    if not trains or (isinstance(work, Call) and work.takes_index):
         return False
     has_unseen_code = any(map(is_users_own, modules))
     return not has_unseen_code and not any(_MAY_SPREAD.search(str(name)) for name in (*identifiers, *modules))
