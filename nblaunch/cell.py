@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import inspect
-import sys
 from collections.abc import Iterable
 from types import CodeType
 from typing import Any
@@ -12,7 +11,8 @@ from typing import Any
 from nblaunch import phrases
 from nblaunch.errors import OptionError
 from nblaunch.flags import MagicLine
-from nblaunch.shipping.names import CellReads, code_names
+from nblaunch.ranks import context
+from nblaunch.shipping.names import CellReads, code_names, loop_temporaries
 from nblaunch.shipping.shipment import Needs
 from nblaunch.shipping.work import CONTEXT_NAMES, Cell
 
@@ -42,7 +42,14 @@ def analyse(
     )
     _earlier_sizes.add(size)
     folds, device_as_text = range(flags.folds) if flags.folds else None, isinstance(namespace.get("device"), str)
-    return Cell(statements, last_expression, context_names, device_as_text, flags.out, flags.gather, folds), needs
+    options = flags.out, flags.gather, folds, loop_temporaries(tree)
+    return Cell(statements, last_expression, context_names, device_as_text, *options), needs
+
+
+def compile_setup(shell: Any, line: str, body: str) -> tuple[Cell, list[str]]:
+    """A `--setup` cell, and the variables that it reads."""
+    tree, statements, last_expression = _compile(shell, line, body)
+    return Cell(statements, last_expression, (), False, None, ()), list(CellReads(tree).names)
 
 
 def _compile(shell: Any, line: str, body: str) -> tuple[ast.Module, CodeType, CodeType | None]:
@@ -77,12 +84,11 @@ def _refuse_unknown_names(names: tuple[str, ...], known: set[str], tree: ast.Mod
 
 def _context_names(namespace: dict[str, Any], size: int, read_by_cell: set[str]) -> tuple[str, ...]:
     """Which of `rank` and its siblings the ranks define. The notebook's may mean something else, like a LoRA rank."""
-    ours = sys.modules.get("nblaunch.ranks.context")
     means_the_same = {"rank": {0}, "local_rank": {0, -1}, "world_size": {size, *_earlier_sizes}}
     names = []
     for name in CONTEXT_NAMES:
         value = namespace.get(name)
-        if value is getattr(ours, name):  # after `from nblaunch import rank`
+        if value is getattr(context, name):  # after `from nblaunch import rank`
             continue
         if value is None or name == "device" or (type(value) is int and value in means_the_same[name]):
             names.append(name)

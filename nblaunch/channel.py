@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import io
 import os
 import pickle
@@ -84,13 +85,17 @@ class Channel:
     def receive(self) -> Any:
         """The next message, or EOFError once the peer is gone."""
         try:
-            header, descriptors, _, _ = socket.recv_fds(self._socket, _HEADER.size, _MOST_DESCRIPTORS)
+            header, descriptors, flags, _ = socket.recv_fds(self._socket, _HEADER.size, _MOST_DESCRIPTORS)
             if not header:
                 raise EOFError
             (length,) = _HEADER.unpack(header)
             body = self._socket.recv(length, socket.MSG_WAITALL) if length else b""
         except ConnectionError:
             raise EOFError from None
+        if flags & socket.MSG_CTRUNC:  # the system dropped those that didn't fit
+            for descriptor in descriptors:
+                os.close(descriptor)
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         if not length:
             with open(descriptors.pop(), "rb") as spill:
                 body = spill.read()

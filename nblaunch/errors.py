@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import errno
+import resource
 from typing import Any, TypeVar
 
 E = TypeVar("E", bound=BaseException)
@@ -37,6 +39,17 @@ class LaunchError(_Explained, RuntimeError):
 
 class PeerLeft(RuntimeError):
     """In a rank: a collective can't complete, because another rank has ended."""
+
+
+def lack_of_resources(error: BaseException) -> str:
+    """What to tell the user, if that is what went wrong."""
+    if not isinstance(error, OSError) or error.errno not in (errno.EMFILE, errno.ENFILE):
+        return ""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return (
+        f"The notebook has too many open files to run ranks (the limit is {limit:,}). Close files and loaders that it "
+        "no longer needs, or raise the limit with resource.setrlimit(resource.RLIMIT_NOFILE, ...)."
+    )
 
 
 def shown_as(error: E, text: str) -> E:

@@ -69,10 +69,13 @@ class Stay(NamedTuple):
     """For kept ranks, which stay up after the task unless it is the last."""
 
     last: bool
-    regroup: bool  # the task before this one was cut short
-    variables: dict[str, str | None]  # those of the environment that changed since then
-    folder: str | None
-    import_path: list[str]
+    was_taken: bool  # the notebook has applied the reply before this task
+    is_request: bool  # for values only: no code runs, and nothing interrupts it
+    regroup: bool = False  # an earlier task was cut short
+    variables: dict[str, str | None] = {}  # noqa: RUF012  # those of the environment that changed since then
+    folder: str | None = None
+    import_path: tuple[str, ...] = ()
+    own_modules: dict[str, str | None] = {}  # noqa: RUF012
 
 
 class Task(NamedTuple):
@@ -81,10 +84,15 @@ class Task(NamedTuple):
     debug: bool
     fold: int = 0
     stay: Stay | None = None
+    is_saved: bool = False  # for `resume`, which has to know what else the fold read
 
     @property
     def stays(self) -> bool:
         return self.stay is not None and not self.stay.last
+
+    @property
+    def runs_code(self) -> bool:
+        return not (self.stay and self.stay.is_request)
 
 
 class Answer(NamedTuple):
@@ -172,8 +180,18 @@ class CodeEnded(NamedTuple):
     interrupted: bool
 
 
+class Unsent(NamedTuple):
+    """What a kept rank holds, and the notebook hasn't confirmed that it has."""
+
+    numbers: set[int]  # of changed objects
+    names: dict[str, bool]  # of variables: whether each was bound, or else deleted
+    sharded: set[int] = set()  # noqa: RUF012  # the numbers of models and optimizers that it holds in another form
+    unfit: str = ""  # why it couldn't go on after a failure
+
+
 class Replied(NamedTuple):
-    reply: Parcel | None  # None if the task never arrived whole
+    reply: Parcel | None  # None if the task never arrived whole, or if the reply couldn't be written
+    unsent: Unsent | None = None  # from a kept rank at which the task arrived
 
 
 class Released(NamedTuple):
@@ -182,7 +200,7 @@ class Released(NamedTuple):
 
 class Question(NamedTuple):
     ticket: int
-    about: Meeting | Collect | Acquire | Prompt | MayDebug | Displayed | Cleared
+    about: Meeting | Collect | Offer | Acquire | Prompt | MayDebug | Displayed | Cleared
 
 
 class Meeting(NamedTuple):
@@ -194,6 +212,12 @@ class Meeting(NamedTuple):
 
 class Collect(NamedTuple):
     """Answered with every rank's deposit."""
+
+
+class Offer(NamedTuple):
+    """Of changes that the rank could send. Answered with the digests of those that another rank sends."""
+
+    digests: set[bytes]
 
 
 class Acquire(NamedTuple):

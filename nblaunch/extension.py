@@ -25,7 +25,7 @@ def distributed(line: str, cell: str | None = None) -> Any:
     Afterwards the notebook holds what rank 0 holds.
 
     `%distributed status` shows kept ranks, and `%distributed stop [--discard]` ends them.
-    `%distributed doctor` checks this machine.
+    `%distributed clear-setup` forgets the `--setup` cells. `%distributed doctor` checks this machine.
     """
     if {"--help", "-h"}.intersection(line.split()):
         print(inspect.getdoc(distributed))
@@ -52,7 +52,7 @@ def _put_the_magic_first(lines: list[str]) -> list[str]:
     found = re.match(r"(?is)%%distributed\b(.*)", lines[code[0]]) if code else None
     if not found:
         return lines
-    if len(code) == 1 and re.match(r"(?i)\s+(status|stop|doctor|--help|-h)\b", found[1]):
+    if len(code) == 1 and re.match(r"(?i)\s+(status|stop|clear-setup|doctor|--help|-h)\b", found[1]):
         return [f"%distributed{found[1]}"]
     return [f"%%distributed{found[1]}", *lines[: code[0]], *lines[code[0] + 1 :]]
 
@@ -62,7 +62,7 @@ def _get_ready(*_: object) -> None:
     loaded_versions()  # notes the files of the modules that the cell imported
     if "torch" in sys.modules:
         _load_the_rest_when_idle()
-    with contextlib.suppress(FileNotFoundError):  # the working folder is gone; a launch will say so
+    with contextlib.suppress(OSError, OptionError):  # a deleted folder or too many open files; a launch will say so
         spare.refresh(running_shell().user_ns)
 
 
@@ -92,7 +92,7 @@ def load_ipython_extension(shell: Any) -> None:
 
 
 def unload_ipython_extension(shell: Any) -> None:
-    if (magic := sys.modules.get("nblaunch.magic")) and magic.keeps_ranks():  # this may be half of a reload
+    if (kept := sys.modules.get("nblaunch.kept_ranks")) and kept.are_up():  # this may be half of a reload
         print("nblaunch: The kept ranks stay up until `%distributed stop`.", file=sys.stderr)
     for kind, name in (("line", "distributed"), ("cell", "distributed"), ("line", "%distributed")):
         shell.magics_manager.magics[kind].pop(name, None)

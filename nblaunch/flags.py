@@ -30,6 +30,7 @@ class MagicLine(NamedTuple):
     folds: int | None
     keep: bool
     background: bool
+    setup: bool
 
 
 class Parser(argparse.ArgumentParser):
@@ -99,6 +100,7 @@ def _magic_parser() -> argparse.ArgumentParser:
     how = parser.add_mutually_exclusive_group()
     how.add_argument("--keep", action="store_true", help="leave the ranks up for later cells")
     how.add_argument("--folds", type=int, metavar="K", help="run the cell K times, with `fold` from 0")
+    how.add_argument("--setup", action="store_true", help="run the cell here, and again in every later rank")
     _add_fields(parser, FoldOptions)
     add_launch_flags(parser)
     return parser
@@ -118,9 +120,12 @@ def parse_line(line: str) -> MagicLine:
     if parsed.folds is not None and not 1 <= parsed.folds <= MOST_FOLDS:
         raise OptionError(f"--folds must be from 1 to {MOST_FOLDS:,}, not {parsed.folds}.")
     out, gather = _names(parsed.out, "--out") if parsed.out else None, _names(parsed.gather or [], "--gather")
-    return MagicLine(
-        {**options, **(for_folds if parsed.folds else {})}, out, gather, parsed.folds, parsed.keep, parsed.background
-    )
+    if parsed.setup and (out or gather or parsed.background):
+        raise OptionError(
+            "--setup runs the cell in the notebook, and goes with none of --out, --gather and --background."
+        )
+    options.update(for_folds if parsed.folds else {})
+    return MagicLine(options, out, gather, parsed.folds, parsed.keep, parsed.background, parsed.setup)
 
 
 def _words(line: str) -> list[str]:

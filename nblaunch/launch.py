@@ -13,12 +13,13 @@ from typing import Any, TypeVar
 import torch
 
 from nblaunch import phrases
-from nblaunch.errors import OptionError
-from nblaunch.folds import identity
+from nblaunch.errors import OptionError, lack_of_resources
+from nblaunch.folds.inputs import Inputs
+from nblaunch.folds.resume import ResumeStore
 from nblaunch.folds.run import FoldRun
-from nblaunch.folds.store import FoldStore, open_resumable
+from nblaunch.folds.store import FoldStore
 from nblaunch.planning import obstacles
-from nblaunch.planning.group import notebook_environment
+from nblaunch.planning.group import notebook_environment, working_folder
 from nblaunch.planning.hardware import detect
 from nblaunch.planning.options import FoldOptions, Options, parse_options
 from nblaunch.planning.plan import Plan, make_plan
@@ -32,15 +33,18 @@ from nblaunch.run.secrets import Secrets
 from nblaunch.run.session import Shared
 from nblaunch.run.spare import spare
 from nblaunch.run.state import RunState
-from nblaunch.shipping.outbound import ship
+from nblaunch.shipping.send import ship
 from nblaunch.shipping.settings import read_settings
 from nblaunch.shipping.shipment import Needs, Shipment
-from nblaunch.shipping.work import Call, Cell, Work
+from nblaunch.shipping.work import Call, Cell, Fetch
+from nblaunch.shipping.write_back import BackgroundBaseline, Baseline
+from nblaunch.system import require_descriptors
 from nblaunch.view.choice import choose_view
 
 R = TypeVar("R", bound=Run)
 
 _LINES_KEPT_OF_ALL_FOLDS = 30_000
+_SPARE_DESCRIPTORS = 16
 
 _last_run: Run | None = None
 
@@ -66,41 +70,60 @@ def expect_a_first_launch() -> None:
 
 
 @contextlib.contextmanager
+def explaining_shortages() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if message := lack_of_resources(error):
+            raise OptionError(message) from None
+        raise
+
+
+@contextlib.contextmanager
 def machines_for(given: Mapping[str, Any], namespace: dict[str, Any]) -> Iterator[Machines]:
     """If the block ends without an error, a run has them and will let them go."""
     if context.current():
         raise OptionError("This is already a rank of a launch, and a rank can't launch others.")
-    options = parse_options(given)
+    with explaining_shortages():
+        machines = _machines(parse_options(given), namespace)
+        try:
+            # Or the lack would show only at the end, when each rank's results need one.
+            require_descriptors(2 * machines.plan.world_size + _SPARE_DESCRIPTORS)
+            machines.get_ready(namespace)
+            yield machines
+        except BaseException:
+            machines.close()
+            raise
+
+
+def _machines(options: Options, namespace: dict[str, Any]) -> Machines:
+    working_folder()
     if options.is_remote:
         from nblaunch.remote.fleet import Fleet
 
-        machines: Machines = Fleet(options, namespace)
-    elif options.num_nodes > 1:
+        return Fleet(options, namespace)
+    if options.num_nodes > 1:
         from nblaunch.remote.federation import Federation
 
-        machines = Federation(plan_here(options))
-    else:
-        machines = Machines(plan_here(options))
-    try:
-        machines.get_ready(namespace)
-        yield machines
-    except BaseException:
-        machines.close()
-        raise
+        return Federation(plan_here(options))
+    return Machines(plan_here(options))
 
 
-def launch(machines: Machines, work: Work, namespace: dict[str, Any], needs: Needs, background: bool = False) -> Run:
+def launch(
+    machines: Machines, work: Call | Cell, namespace: dict[str, Any], needs: Needs, background: bool = False
+) -> Run:
     """Unless in the background, the ranks start when the run is waited for."""
     plan = machines.plan
     with _checked(ship(work, namespace, needs, plan.world_size), machines) as shipment:
         spare.expect(plan)
-        return _begin(GroupRun(_setting(machines, plan, shipment, background), shipment), background)
+        setting = _setting(machines, plan, shipment, background)
+        return _begin(GroupRun(setting, shipment, _baseline(shipment, background)), background)
 
 
 def launch_folds(
     machines: Machines,
     options: FoldOptions,
-    work: Work,
+    work: Call | Cell,
     namespace: dict[str, Any],
     needs: Needs,
     background: bool = False,
@@ -112,19 +135,32 @@ def launch_folds(
         each = f" of {size} ranks" if size > 1 else ""
         title = f"{phrases.count(count, 'fold')}{each}, {len(places)} at a time {plan.where} ({plan.start_method})"
         setting = _setting(machines, plan, shipment, background, title, folds=count)
-        return _begin(FoldRun(setting, shipment, places, options, _store_for(options, shipment, setting)), background)
+        store = _store_for(options, shipment, setting)
+        return _begin(FoldRun(setting, shipment, _baseline(shipment, background), places, options, store), background)
 
 
-def launch_on_kept(kept: KeptRanks, plan: Plan, cell: Cell, needs: Needs | None) -> Run:
-    """Without `needs`, this is the last task: nothing is sent, and everything comes back."""
-    ledger, size = kept.ledger, plan.world_size
-    shipment = ledger.ship(cell, needs, size) if needs else ledger.ship_nothing(cell, size)
-    if not kept.team:
-        kept.machines.check(shipment)
-        spare.expect(None)
-    setting = _setting(kept.machines, plan, shipment, False, f"{plan}, kept")
-    setting.state.is_follow_up = kept.has_run
-    return _begin(KeptRun(setting, shipment, kept, last=needs is None), background=False)
+def launch_on_kept(kept: KeptRanks, plan: Plan, shipment: Shipment) -> Run:
+    with _checked(shipment, None if kept.team else kept.machines):
+        if not kept.team:
+            spare.expect(None)
+        setting = _setting(kept.machines, plan, shipment, False, f"{plan}, kept")
+        setting.state.is_follow_up = kept.has_run
+        return _begin(KeptRun(setting, shipment, kept, last=False), background=False)
+
+
+def ask_kept(kept: KeptRanks, fetch: Fetch, last: bool = False) -> None:
+    """It takes the place of the last run only if it leaves something to look at."""
+    plan, shipment = (
+        replace(kept.plan, options=replace(kept.plan.options, timeout=None, debug=False)),
+        kept.sync.request(fetch),
+    )
+    with _checked(shipment, None):
+        setting = _setting(kept.machines, plan, shipment, False, "Bringing values back from the kept ranks")
+        setting.state.is_follow_up = True
+        run = KeptRun(setting, shipment, kept, last)
+    run.wait()
+    if run.changed:
+        _begin(run, background=False)
 
 
 def launch_call(given: Mapping[str, Any], call: Call, namespace: dict[str, Any], background: bool = False) -> Run:
@@ -133,25 +169,28 @@ def launch_call(given: Mapping[str, Any], call: Call, namespace: dict[str, Any],
 
 
 @contextlib.contextmanager
-def _checked(shipment: Shipment, machines: Machines) -> Iterator[Shipment]:
+def _checked(shipment: Shipment, machines: Machines | None) -> Iterator[Shipment]:
     try:
-        machines.check(shipment)
+        if machines:
+            machines.check(shipment)
         yield shipment
     except BaseException:
         shipment.parcel.file.close()  # a traceback may hold it for long
         raise
 
 
+def _baseline(shipment: Shipment, background: bool) -> Baseline:
+    return BackgroundBaseline(shipment) if background and isinstance(shipment.work, Cell) else Baseline(shipment)
+
+
 def _store_for(options: FoldOptions, shipment: Shipment, setting: Setting) -> FoldStore:
     if not options.resume:
         with contextlib.suppress(OSError):  # results then stay in memory
             setting.shared.folder.make()
-        return FoldStore(setting.shared.folder.path, [f"fold{row.rank}" for row in setting.state.ranks], durable=False)
-    inputs, items = identity.digests(shipment, options.ranks_per_fold, setting.plan.options.env or {})
-    store, differences = open_resumable(Path(options.resume), inputs, items)
-    if differences:
-        changed = ", ".join(differences[:8])
-        setting.state.note(f"Other folds in {options.resume} are kept but not reused. Changed since: {changed}.")
+        return FoldStore(setting.shared.folder.path)
+    inputs = Inputs(shipment, options.ranks_per_fold, setting.plan.options, Path(options.resume))
+    store = ResumeStore(Path(options.resume), inputs)
+    setting.state.notes += store.notes
     return store
 
 

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from nblaunch import kept_ranks
 from nblaunch.call import describe_call, refuse_uncallable, takes_index
 from nblaunch.errors import OptionError, wrong_call
 from nblaunch.folds.results import FoldResults
@@ -51,6 +52,7 @@ def run_folds(function: Callable[[Any], Any], folds: int | Iterable[Any], **keyw
     items = _fold_items(folds)
     if takes_index(function, items[:1], {}):
         raise wrong_call("A fold's function takes one argument: its item. nblaunch.rank() gives the rank.")
+    kept_ranks.refresh(values=(function, items))
     with machines_for(rest, namespace := _namespace()) as machines:
         run = launch_folds(machines, options, Call(function, folds=items), namespace, Needs())
     results: FoldResults = run.wait()
@@ -92,6 +94,7 @@ def _launch_function(
     refuse_uncallable(function)
     options, namespace = _by_name(positional, keywords), _namespace()
     call = describe_call(function, options.pop("args", None), options.pop("kwargs", None) or {}, namespace)
+    kept_ranks.refresh(values=(function, call.args, call.kwargs))
     return launch_call(options, call, namespace, background)
 
 

@@ -31,7 +31,7 @@ def is_library_path(path: str) -> bool:
 @functools.cache
 def _is_install_target(folder: str) -> bool:
     """Whether `pip install --target` filled this folder."""
-    return os.path.isabs(folder) and folder != os.getcwd() and any(Path(folder).glob("*.dist-info"))
+    return os.path.isabs(folder) and any(Path(folder).glob("*.dist-info")) and not os.path.samefile(folder, ".")
 
 
 def file_of(module: object) -> str | None:
@@ -52,6 +52,10 @@ def is_library(name: str) -> bool:
 
 def users_module_names() -> list[str]:
     return _users_module_names(len(sys.modules), next(reversed(sys.modules)))
+
+
+def users_module_files() -> dict[str, str | None]:
+    return {name: file_of(sys.modules.get(name)) for name in users_module_names()}
 
 
 @functools.lru_cache(maxsize=1)

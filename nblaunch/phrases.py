@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from itertools import groupby
 
 
@@ -39,3 +39,7 @@ def duration(seconds: float) -> str:
 
 def quoted(names: Iterable[str]) -> str:
     return ", ".join(f"`{name}`" for name in names)
+
+
+def listed(names: Collection[str], most: int = 8) -> str:
+    return quoted(list(names)[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

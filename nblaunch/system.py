@@ -10,15 +10,24 @@ import os
 import signal
 import sys
 import tempfile
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from types import FrameType
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 libc = ctypes.CDLL(None)
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _CUDA_ERROR_NOT_INITIALIZED = 3
+_SAFE_DEPTH = 5_000
+_GREATEST_DEPTH = 1_000_000
+_STACK_BYTES_PER_LEVEL = 1024
+_ENVIRONMENT_HELPERS = ("os", "posixpath", "collections.abc", "_collections_abc")
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -27,6 +36,13 @@ def anonymous_file() -> io.FileIO:
     if hasattr(os, "memfd_create"):
         return io.FileIO(os.memfd_create("nblaunch"), "r+")
     return tempfile.TemporaryFile(buffering=0)
+
+
+def require_descriptors(count: int) -> None:
+    """Raises OSError unless this many more files can be open."""
+    with contextlib.ExitStack() as opened:
+        for _ in range(count):
+            opened.callback(os.close, os.open(os.devnull, os.O_RDONLY))
 
 
 @contextlib.contextmanager
@@ -41,9 +57,36 @@ def collection_paused() -> Iterator[None]:
             gc.enable()
 
 
-def die_with_parent() -> None:
+def with_enough_stack(function: Callable[[], T]) -> T:
+    """For pickling. Before Python 3.12, only the recursion limit keeps it from overflowing the C stack."""
+    limit = sys.getrecursionlimit()
+    if limit <= _SAFE_DEPTH or sys.version_info >= (3, 12):
+        return function()
+    try:
+        sys.setrecursionlimit(_SAFE_DEPTH)
+        try:
+            return function()
+        except Exception as error:
+            if not isinstance(error.__cause__ or error, RecursionError):
+                raise
+        depth = min(limit, _GREATEST_DEPTH)
+        sys.setrecursionlimit(depth)
+        with ThreadPoolExecutor(1) as pool:
+            usual = threading.stack_size(depth * _STACK_BYTES_PER_LEVEL // 2**20 * 2**20 + 2**23)
+            try:
+                future = pool.submit(function)
+            finally:
+                threading.stack_size(usual)
+        return future.result()
+    finally:
+        sys.setrecursionlimit(limit)
+
+
+def die_with_parent(parent: int) -> None:
     if sys.platform == "linux":
         libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != parent:  # it died before we asked
+            os._exit(1)
 
 
 def adopt_orphans() -> None:
@@ -94,6 +137,26 @@ def cuda_driver_started() -> bool:
     except OSError:
         return False
     return bool(driver.cuCtxGetCurrent(ctypes.byref(ctypes.c_void_p())) != _CUDA_ERROR_NOT_INITIALIZED)
+
+
+@contextlib.contextmanager
+def watching_environment(on_read: Callable[[str, FrameType], None]) -> Iterator[None]:
+    """`on_read` gets the name of each variable that is looked up, and the frame of the code that asked."""
+    environ: Any = type(os.environ)
+    look_up = environ.__getitem__
+
+    def watched(mapping: object, name: Any) -> Any:
+        frame = sys._getframe(1)
+        while frame.f_back and frame.f_globals.get("__name__") in _ENVIRONMENT_HELPERS:
+            frame = frame.f_back
+        on_read(os.fsdecode(name), frame)
+        return look_up(mapping, name)
+
+    environ.__getitem__ = watched
+    try:
+        yield
+    finally:
+        environ.__getitem__ = look_up
 
 
 _decoded: tuple[dict[Any, Any], dict[str, str]] = {}, {}

@@ -4,6 +4,8 @@ import os
 import random
 import signal
 import stat
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -359,3 +361,9 @@ def test_silence_shows_stacks_and_stops_nothing():
     assert list(sent) == [1 + SILENCE_S * factor for factor in (1, 2, 4, 8)]
     assert {type(command) for commands in sent.values() for _, command in commands} == {events.DumpStack}
     assert "No output for" in state.notice and state.stop_reason is None
+
+
+def test_a_child_whose_parent_died_before_it_could_ask_ends_at_once():
+    code = "import os; from nblaunch.system import die_with_parent; die_with_parent(os.getppid() + {}); print('on')"
+    said = [subprocess.run([sys.executable, "-c", code.format(n)], capture_output=True).stdout for n in (0, 1)]
+    assert said == [b"on\n", b""]

@@ -1,13 +1,8 @@
-import json
-import shutil
-from pathlib import Path
-
 import numpy as np
 import pytest
 
 from nblaunch import OptionError
 from nblaunch.folds.results import FoldResults
-from nblaunch.folds.store import FoldStore
 from nblaunch.planning.hardware import Hardware
 from nblaunch.planning.options import FoldOptions
 from nblaunch.planning.places import places_for
@@ -116,8 +111,8 @@ def test_changes_in_place_are_merged_or_named(nb, launch):
         [7] * 3,
     )
     assert nb.get("total.tolist(), votes, sorted(nblaunch.last_run().changed)") == (
-        [0, 0],
-        [0],
+        [1, 1],
+        [1],
         ["model", "total", "votes"],
     )
     assert "`total`" in text and nb.get("[each.bias.item() for each in nblaunch.last_run().changed['model']]") == [
@@ -137,73 +132,6 @@ def test_a_cell_by_fold(nb):
         [0, 1, 2],
     )
     assert "mean" in cell.outputs[-1]["text/plain"]
-
-
-RESUMED = (
-    COUNTED
-    + """
-import dataclasses, pandas as pd, helpers
-@dataclasses.dataclass
-class Score:
-    value: float
-RATE, NAMES, FRAME, model = 10, {"a", "b", "c", "d"}, pd.DataFrame({"s": ["x", "y"]}), nn.Linear(1, 1)
-nn.init.ones_(model.weight); nn.init.ones_(model.bias)
-def fit(k):
-    count(str(k))
-    while k == 2 and os.path.exists("stuck"): time.sleep(0.05)
-    class Local: pass
-    return Score(k * RATE + len(NAMES) + len(FRAME) + helpers.shift() + model.bias.item() * (k in {0, 1, 2, "z"}))
-"""
-)
-
-
-def test_resume_after_a_killed_kernel(new_notebook, tmp_path):
-    (tmp_path / "helpers.py").write_text("def shift(): return 0")
-    (tmp_path / "stuck").touch()
-    first = new_notebook(PYTHONHASHSEED="1")
-    first.run(RESUMED)
-    first.start("nblaunch.run_folds(fit, 3, num_workers=1, resume='cv')").until(lambda: first.exists("2"))
-    first.process.kill()
-    (tmp_path / "stuck").unlink()
-
-    (tmp_path / "helpers.py").write_text("# a comment\ndef shift(): return 0")
-    nb = new_notebook(PYTHONHASHSEED="2")
-    nb.run("# a comment\n\n" + RESUMED.replace("    count(str", "    # another\n    count(str"))
-    again = "out = nblaunch.run_folds(fit, {}, resume='cv')"
-    assert "Reused from" in nb.run(again.format(3)).text
-    assert nb.get("out == [Score(7), Score(17), Score(27)]") and [runs(nb, k) for k in range(3)] == [1, 1, 2]
-    nb.run(again.format("[1, 5, 1]"))
-    assert nb.get("out[0] == out[2] == Score(17)") and (runs(nb, 1), runs(nb, 5)) == (2, 1)
-
-    changes = {
-        "RATE = 7": "`RATE`",
-        "FRAME.loc[0, 's'] = 'z'": "`FRAME`",
-        "nn.init.zeros_(model.weight)": "`model`",
-        "Path('helpers.py').write_text('def shift(): return 100')": "helpers.py",
-        "def count(name): open(name, 'a').write('y')": "`count`",
-    }
-    for number, (change, named) in enumerate(changes.items()):
-        nb.run(change)
-        assert f"Changed since: {named}" in nb.run(again.format(1)).text and runs(nb, 0) == 2 + number
-    assert len(list(tmp_path.glob("cv/*/*.zip"))) == 5 + len(changes)
-
-
-SAMPLE = Path(__file__).parent / "samples" / "resume-format-1"
-
-
-def test_a_saved_folder_of_format_1_opens(nb):
-    shutil.copytree(SAMPLE, nb.folder / "cv")
-    (folder,) = (nb.folder / "cv").iterdir()
-    store = FoldStore(folder, sorted(path.stem for path in folder.glob("*.zip")), durable=True)
-    values = sorted((store.load(fold, "value") for fold in (0, 1)), key=lambda value: value["k"])
-    assert [(value["k"], value["array"].tolist(), value["tensor"].tolist()) for value in values] == [
-        (k, [k, k], [k, k]) for k in (0, 1)
-    ]
-    if nb.get("sys.version_info[:2]") == (3, 11):  # code is known by its bytecode
-        nb.run((SAMPLE.parent / "resume-format-1.py.txt").read_text())
-        assert "Reused from" in nb.run("nblaunch.run_folds(fit, 2, resume='cv')").text and not nb.exists("ran")
-    (folder / "inputs.json").write_text(json.dumps({"format": 2, "inputs": {}}))
-    assert "newer nblaunch" in nb.fail("nblaunch.run_folds(abs, 2, resume='cv')").error
 
 
 @pytest.mark.parametrize(

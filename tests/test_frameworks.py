@@ -48,6 +48,16 @@ def test_lightning_trainer(nb, method):
     assert 1 <= cell.text.count("30/30") <= 2
 
 
+def test_replicas_that_differ_only_in_their_buffers_are_not_named(nb):
+    nb.run("model = nn.Sequential(nn.Linear(1, 2), nn.BatchNorm1d(2)); model.seen = []")
+    step = "net(torch.rand(4, 1) + rank).square().sum().backward(); torch.optim.SGD(net.parameters()).step()"
+    nb.run(f"def train(rank, wrap):\n    net = wrap(model)\n    {step}")
+    assert "differ" not in nb.run("%%distributed 2 --cpu\ntrain(rank, nn.parallel.DistributedDataParallel)").text
+    assert "differ in `model`" in nb.run("%%distributed 2 --cpu\ntrain(rank, lambda model: model)").text
+    cell = "%%distributed 2 --cpu\ntrain(rank, nn.parallel.DistributedDataParallel); model.seen.append(rank)"
+    assert "differ in `model`" in nb.run(cell).text
+
+
 def test_lightnings_bar_is_live(nb):
     nb.run(
         LIGHTNING

@@ -14,14 +14,19 @@ def test_state_stays_in_the_ranks_until_asked_for(nb):
     cell = nb.run(
         "%%distributed 2 --keep\nguard, mine = threading.Lock(), 10 + rank\nnn.init.constant_(model.bias, 7)\ndel gone\nmine"
     )
-    assert "Stale in the notebook" in cell.text and "`model`" in cell.text and cell.outputs[-1]["text/plain"] == "10"
+    assert cell.outputs[-1]["text/plain"] == "10"
     status = nb.run("%distributed status").text
-    assert "2 ranks" in status and "Only in the ranks: `guard`, `mine`" in status
+    assert (
+        "2 ranks" in status
+        and "Only in the ranks: `guard`, `mine`" in status
+        and "Newer in the ranks: `model`" in status
+    )
     nb.run("%%distributed --gather total --out model\nwith guard: total = nblaunch.all_reduce(mine)")
-    assert nb.get("total, model.bias.item(), 'mine' in globals(), 'gone' in globals()") == ([21, 21], 7, False, True)
-    assert "`model`" not in nb.run("%%distributed\nassert total == 21").text
-    nb.run("%%distributed\nnn.init.constant_(model.bias, 8);")
-    nb.run("%distributed stop")
+    assert nb.get("total, model.bias.item()") == ([21, 21], 7)
+    status = nb.run("%distributed status").text
+    assert "`guard`, `mine`" in status and "Newer in the ranks: `gone`." in status
+    nb.run("%%distributed\nassert total == 21\nnn.init.constant_(model.bias, 8);")
+    assert "Brought back `model`, `guard`, `mine`" in nb.run("%distributed stop").text
     assert nb.get("mine, model.bias.item(), 'gone' in globals(), total") == (10, 8, False, [21, 21])
     assert "No ranks" in nb.run("%distributed status").text
 
@@ -29,9 +34,116 @@ def test_state_stays_in_the_ranks_until_asked_for(nb):
 def test_an_import_makes_nothing_stale_and_a_failure_shows_the_plan(nb):
     assert "kept" in nb.run("%%distributed 2 --keep\npass").text
     nb.run("%%distributed\nimport os")
-    assert "Stale" not in nb.run("%distributed status").text
+    assert "Newer" not in nb.run("%distributed status").text
     assert "ranks on" in nb.fail("%%distributed\n1 / 0").text
     nb.run("%distributed stop")
+
+
+@pytest.mark.parametrize(
+    "reader",
+    [
+        "seen = weights.item()",
+        "seen = look()",
+        "seen = holder['deep'][0].item()",
+        "seen = view.item()",
+        "seen = globals()['wei' + 'ghts'].item()",
+        "seen = get_ipython().user_ns['wei' + 'ghts'].item()",
+        "%time seen = look()",
+        "%%capture\nseen = look()",
+        "seen = notebook_launcher(look, 1)[0]",
+        "%%distributed --folds 1 --gather all_seen\nall_seen = look()",
+        "%%distributed --setup\nseen = look()",
+    ],
+)
+def test_whatever_reads_kept_state_gets_it_first(nb, reader):
+    nb.run(
+        "weights, other = torch.zeros(1), [0]; holder, view = {'deep': [weights]}, weights.numpy()\ndef look(): return weights.item()"
+    )
+    nb.run("%%distributed 2 --keep\nweights += 1; other[0] = 1")
+    nb.run(reader)
+    nb.run("%distributed clear-setup")
+    assert nb.get("all_seen[0]" if "folds" in reader else "seen") == 1
+    assert "ghts'" in reader or "Newer in the ranks: `other`." in nb.run("%distributed status").text
+
+
+def test_a_reset_in_the_notebook_reaches_the_ranks(nb):
+    nb.run("step, losses = 0, []")
+    nb.run("%%distributed 2 --keep\nstep += rank; losses.append(rank)")
+    nb.run("step = 0; losses.clear()")
+    nb.run("%%distributed --gather seen\nseen = step, list(losses)")
+    assert nb.get("seen") == [(0, [])] * 2
+
+
+FAULTS = {
+    "no memory in the notebook": (
+        "patch = mock.patch('nblaunch.run.group_run.fits_in_memory', lambda _: False); patch.start()", "pass", "patch.stop()", "memory",
+    ),
+    "no room in a rank": (
+        "from nblaunch.shipping import reply",
+        "write = reply.write_parcel\ndef failing(*arguments):\n    if rank and os.path.exists('full'): raise OSError(28, 'No space left')\n"
+        "    return write(*arguments)\nreply.write_parcel = failing",
+        "os.remove('full')", "No space left",
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_what_cannot_come_back_now_stays_in_the_ranks(nb, name):
+    in_notebook, in_ranks, repair, cause = FAULTS[name]
+    nb.run("from unittest import mock\nrows = np.zeros(2)")
+    nb.run("%%distributed 2 --keep\nrows[rank] = 1\n" + "from nblaunch.shipping import reply\n" + in_ranks)
+    nb.run("Path('full').touch()\n" + in_notebook)
+    assert cause in nb.fail("%distributed stop").error
+    assert "wasn't run" in nb.fail("Path('ran').touch(); rows").error and not nb.exists("ran")
+    nb.run(repair)
+    assert nb.get("rows.tolist()") == [1, 1]
+
+
+def test_a_refused_cell_and_a_deleted_folder_lose_nothing(nb):
+    nb.run("os.mkdir('brief'); os.chdir('brief'); config, rows = {'lr': 1}, []")
+    nb.run("%%distributed 2 --keep\nrows.append(config['lr'])")
+    nb.run("config['lr'] = 2")
+    assert "log_dir" in nb.fail("%%distributed --log-dir /proc/nowhere\npass").error
+    nb.run("%%distributed\nrows.append(config['lr'])")
+    nb.run("os.rmdir(os.getcwd())")
+    assert "folder has been deleted" in nb.fail("%%distributed\npass").error
+    nb.run("%distributed stop")
+    assert "folder has been deleted" in nb.fail("notebook_launcher(print, 1)").error
+    assert nb.get("os.chdir('..'), rows") == (None, [1, 2])
+
+
+@pytest.mark.parametrize("reader", ["%distributed stop", "slow, Path('ran').touch()"])
+def test_an_interrupt_while_values_come_back_leaves_the_ranks_up(nb, reader):
+    nb.run("""
+        %%distributed 2 --keep
+        class Slow:
+            def __getstate__(self):
+                Path("sending").touch()
+                while not os.path.exists("go"): time.sleep(0.02)
+        slow, n = Slow(), 1
+    """)
+    cell = nb.start(reader).until(lambda: nb.exists("sending"))
+    nb.interrupt()
+    cell.until(lambda: "still sending" in cell.widgets)
+    (nb.folder / "go").touch()
+    assert cell.finish().error_name == "KeyboardInterrupt" and not nb.exists("ran")
+    nb.run("%%distributed\nn = nblaunch.all_reduce(n); dist.barrier()")
+    assert nb.get("n") == 2
+
+
+def test_replaced_arrays_are_freed_on_both_sides(nb):
+    nb.run("import weakref\nbig = np.zeros(3_000_000); first = weakref.ref(big)")
+    nb.run("%%distributed 2 --keep\nimport weakref; theirs = weakref.ref(big)")
+    for _ in range(2):
+        nb.run("big = big + 1")
+        nb.run("%%distributed --gather is_freed\nis_freed = big is not None and theirs() is None")
+    assert nb.get("first() is None, is_freed") == (True, [True, True])
+
+
+def test_exit_hooks_run_at_stop(nb):
+    nb.run("%%distributed 2 --keep\nlog = open(f'log{rank}', 'w'); log.write('x');")
+    nb.run("%distributed stop")
+    assert [(nb.folder / f"log{rank}").read_text() for rank in (0, 1)] == ["x", "x"]
 
 
 def test_what_the_notebook_changed_is_sent_and_nothing_else(nb):
@@ -62,14 +174,12 @@ def test_what_the_notebook_changed_is_sent_and_nothing_else(nb):
     )
 
 
-def test_a_change_on_both_sides_is_refused_before_the_cell_runs(nb):
+def test_changes_on_both_sides_follow_each_other(nb):
     nb.run("weights = torch.zeros(1)")
     nb.run("%%distributed 2 --keep\nweights += 1")
     nb.run("weights += 10")
-    assert "`weights` changed both" in nb.fail("%%distributed\nPath('ran').touch()").error and not nb.exists("ran")
-    nb.run("weights = weights.clone()")
-    nb.run("%%distributed --out total\ntotal = weights.item()")
-    assert nb.get("total") == 10
+    nb.run("%%distributed\nweights *= 2")
+    assert nb.get("weights.item()") == 22
 
 
 def test_what_came_out_and_changed_in_the_notebook_goes_back_whole(nb):
@@ -128,6 +238,17 @@ def test_a_sharded_model_stays_sharded_when_it_is_brought_out(nb):
     assert "sharded model" in nb.fail("%%distributed\npass").error
     nb.run("%distributed stop")
     assert nb.get("model.weight.sum().item()") == -48
+
+
+def test_the_notebook_cannot_reach_past_a_sharded_model(nb):
+    nb.run("model = nn.Linear(4, 4); optimizer = torch.optim.SGD(model.parameters())")
+    nb.run("%%distributed 2 --keep --cpu\nnblaunch.prepare(model, optimizer, shard='fsdp');")
+    nb.run("optimizer.param_groups[0]['lr'] = 5; model.eval()(torch.ones(4)).sum().backward()")
+    nb.run("%%distributed\nassert optimizer.param_groups[0]['lr'] == 5 and not model.training")
+    nb.run("other = torch.optim.SGD(model.parameters())")
+    assert "another form" in nb.fail("%%distributed\nother.step()").error
+    nb.run("nn.init.zeros_(model.bias);")
+    assert "changed `model`" in nb.fail("%%distributed\npass").error
 
 
 def test_a_dead_rank_or_another_count_is_said_and_loses_nothing(nb):

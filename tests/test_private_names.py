@@ -24,7 +24,12 @@ PRIVATE = {
     "numpy.random.mtrand": "_rand",
     "os:environ": "_data",
     "pandas._config.config": "_config _global_config _deprecated_options _registered_options",
-    "pandas.core.generic": "_mgr",
+    "accelerate.accelerator": "_is_accelerate_prepared _original_forward",
+    "loguru._file_sink": "_file_path _kwargs _path",
+    "loguru._handler": "_enqueue _sink",
+    "numpy.ma.core": "_mask",
+    "omegaconf.basecontainer": "_resolvers",
+    "typing": "_is_protocol _is_runtime_protocol",
     "random": "_inst",
     "tempfile": "_finalizer _TemporaryFileWrapper",
     "threading": "_threading_atexits",
@@ -49,6 +54,7 @@ PRIVATE = {
 }
 # tests/test_xla.py runs the code that uses these.
 OF_TORCH_XLA = {"_XLAC", "_xla_runtime_is_initialized", "_lock", "_loader"}
+PARTS_OF_NAMES = {"_sdp", "_sdp_enabled", "_abc_", "_field", "_confirmation"}
 DOCUMENTED_OR_MODULES = {
     *("_asdict", "_replace", "_exit", "_getframe", "_render_traceback_", "_dom_classes", "_mp_fn"),
     *("_thread", "_queue", "_io", "_IOBase", "_collections_abc", "_dynamo"),
@@ -67,7 +73,7 @@ def names_in(node):
 
 
 def test_they_are_listed_and_each_is_used_in_one_file():
-    files, ours = defaultdict(set), {"_description", "_text", "_sdp", "_sdp_enabled"}
+    files, ours = defaultdict(set), {"_description", "_text", *PARTS_OF_NAMES}
     for path in ROOT.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             ours.update([node.name] if isinstance(node, ast.FunctionDef) else [])

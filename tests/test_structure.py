@@ -1,13 +1,16 @@
 import ast
 from pathlib import Path
 
+import pytest
+
 import nblaunch
 
+pytestmark = pytest.mark.quick
 ROOT = Path(nblaunch.__file__).parent
 # From the top down. A module may import from its own layer and from those below.
 LAYERS = [
     {"__init__", "__main__", "cli", "extension", "magic", "launcher", "doctor"},
-    {"flags", "cell", "call", "launch"},
+    {"flags", "cell", "call", "launch", "kept_ranks"},
     *(
         {name}
         for name in ("view", "folds", "remote", "run", "node", "worker", "training", "ranks", "shipping", "planning")

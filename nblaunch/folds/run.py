@@ -11,8 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from nblaunch import events, phrases
-from nblaunch.folds import identity
-from nblaunch.folds.merge import merge
 from nblaunch.folds.results import ByName, FoldResults, scalars_of
 from nblaunch.folds.store import FoldStore
 from nblaunch.planning.options import FoldOptions
@@ -22,44 +20,46 @@ from nblaunch.run.machines import Place
 from nblaunch.run.session import Session
 from nblaunch.run.state import RunState
 from nblaunch.run.supervisors import Team
-from nblaunch.shipping.pickler import Pickler
-from nblaunch.shipping.receipt import Receipt, receive
+from nblaunch.shipping.changes import Change
+from nblaunch.shipping.merge import significant
+from nblaunch.shipping.parcel import moved_to_disk
+from nblaunch.shipping.reply import Answer
 from nblaunch.shipping.shipment import Shipment
 from nblaunch.shipping.work import Cell
+from nblaunch.shipping.write_back import Baseline, WriteBack
 
 _SHOWN = (events.Started, events.Logged, events.Displayed, events.Cleared, events.Noted, events.Usage)
 _LAST_LINES = 30
+# Changes are held until every fold has finished, and each fold may have trained a whole model.
+_HELD_IN_MEMORY_BYTES = 8 * 2**20
 
 
 class FoldRun(Run):
     def __init__(
-        self, setting: Setting, shipment: Shipment, places: list[Place], options: FoldOptions, store: FoldStore
+        self,
+        setting: Setting,
+        shipment: Shipment,
+        baseline: Baseline,
+        places: list[Place],
+        options: FoldOptions,
+        store: FoldStore,
     ) -> None:
         super().__init__(setting)
         self._shipment: Shipment | None = shipment
+        self._baseline: Baseline | None = baseline
         self._places, self._options, self._store = places, options, store
-        self._members: dict[int, list[str]] = {}  # of each finished fold
+        self._members = {fold: store.names(fold) for fold in store.reused}  # of each finished fold
+        self._changes: dict[int, list[Change]] = store.reused
+        self._is_collected = False
         self._unsaved: dict[int, dict[str, Any]] = {}  # what the disk wouldn't take
         self._failures: dict[int, Failure] = {}
         self._interrupted: list[RunState] = []
         self._queue: deque[tuple[int, int]] = deque()  # fold and attempt
         self._loading = threading.Lock()
         for row in self._state.ranks:
-            row.verdict = "reused" if options.resume and store.has(row.rank) else "queued"
-            if row.verdict == "reused":
-                self._members[row.rank] = store.names(row.rank)
-            else:
+            row.verdict = "reused" if row.rank in store.reused else "queued"
+            if row.verdict == "queued":
                 self._queue.append((row.rank, 0))
-        self._note_reused()
-
-    def _note_reused(self) -> None:
-        by_time: dict[str, list[int]] = {}
-        for fold in self._members:
-            by_time.setdefault(f"{self._store.saved_at(fold):%Y-%m-%d %H:%M}", []).append(fold)
-        if by_time:
-            listed = [f"{phrases.ranks(folds, 'fold')} of {when}" for when, folds in by_time.items()]
-            listed[5:-1] = ["..."] if len(listed) > 7 else listed[5:-1]
-            self._state.note(f"Reused from {self._options.resume}: {', '.join(listed)}.")
 
     def _attend(self) -> None:
         assert self._shipment
@@ -106,7 +106,9 @@ class FoldRun(Run):
         assert shipment
         state = RunState(f"fold {fold}", self._options.ranks_per_fold, time.monotonic(), _LAST_LINES)
         state.prompts, row.verdict = self._state.prompts, "running"
-        task = events.Task(shipment.parcel, str(self._shared.folder.path), options.debug, fold)
+        task = events.Task(
+            shipment.parcel, str(self._shared.folder.path), options.debug, fold, is_saved=bool(self._options.resume)
+        )
         log_name, echo = functools.partial(_log_name, fold), functools.partial(self._echo, fold, state, when_started)
         session = Session(self._shared, state, team, task, options.timeout, log_name=log_name, echo=echo)
         if attempt:
@@ -116,17 +118,26 @@ class FoldRun(Run):
                 session.write(0, f"--- Retry {attempt} of {self._options.retries}\n".encode(), time.monotonic())
         session.attend()
         with self._loading:  # one at a time, so that memory holds one fold's results
-            receipts = {rank: receive(session.replies.pop(rank), shipment) for rank in sorted(session.replies)}
-            finished = all(rank.succeeded for rank in state.ranks) and 0 in receipts
+            answers = self._open(session.replies, isinstance(shipment.work, Cell))
+            finished = all(rank.succeeded for rank in state.ranks) and 0 in answers
             if finished:
-                self._keep(fold, receipts[0])
+                self._keep(fold, answers)
         with self._shared.guard:
             row.screen.close()
             row.verdict = "done" if finished else "stopped" if state.stop_reason == "interrupt" else "failed"
-            self._record_ending(fold, state, receipts)
+            self._record_ending(fold, state, answers)
         return finished
 
-    def _record_ending(self, fold: int, state: RunState, receipts: dict[int, Receipt]) -> None:
+    def _open(self, replies: dict[int, events.Parcel], is_cell: bool) -> dict[int, Answer]:
+        assert self._baseline
+        is_large = sum(reply.index_offset for reply in replies.values()) > _HELD_IN_MEMORY_BYTES
+        for rank, reply in replies.items() if is_large else ():
+            replies[rank] = moved_to_disk(reply, str(self._shared.folder.path))
+        answers = self._baseline.open_all(replies, mapped=is_large)
+        self._hide_secrets(answers, in_values=is_cell)
+        return answers
+
+    def _record_ending(self, fold: int, state: RunState, answers: dict[int, Answer]) -> None:
         verdict = self._state.ranks[fold].verdict
         if verdict == "done":
             self._failures.pop(fold, None)
@@ -135,7 +146,7 @@ class FoldRun(Run):
             self._shared.interrupts = max(1, self._shared.interrupts)
         else:
             culprit = diagnosis.culprit(state)
-            cause = receipts[culprit.rank].error if culprit and culprit.rank in receipts else None
+            cause = answers[culprit.rank].error if culprit and culprit.rank in answers else None
             report = diagnosis.explain(state, self.plan.options.timeout, self._gpu_held)
             self._failures[fold] = Failure(report, culprit.rank if culprit else None, cause)
             self._state.notice = f"Fold {fold} failed: {report.splitlines()[0]}"
@@ -152,69 +163,53 @@ class FoldRun(Run):
         if isinstance(event, events.Stack) and not state.stop_reason:
             self._state.notice = f"Fold {fold} has been silent for long.\n{diagnosis.whereabouts(state)}"
 
-    def _keep(self, fold: int, receipt: Receipt) -> None:
-        members = {
-            "value": receipt.value,
-            **{f"bound/{name}": value for name, value in receipt.gathered.items()},
-            **{f"changed/{name}": value for name, value in receipt.changed.items()},
-        }
-        problem = None
+    def _keep(self, fold: int, answers: dict[int, Answer]) -> None:
+        assert self._baseline
+        lead, write_back = answers[0], WriteBack(self._baseline)
+        members = {"value": lead.value, **{f"bound/{name}": value for name, value in lead.gathered.items()}}
+        changes = write_back.of_one_fold(answers)
+        if self._options.resume:  # a model left in eval mode would be another input, and so keep a rerun from resuming
+            changes = [each for each in map(significant, changes) if each]
         try:
-            self._store.save(fold, members)
+            self._store.save(fold, members, changes, lead.summary)
         except Exception as error:
-            self._unsaved[fold], problem = members, error
+            self._unsaved[fold] = members
+            self._note([f"A fold couldn't be saved, and is only in memory ({error})."] * bool(self._options.resume))
         with self._shared.guard:
-            self._members[fold] = list(members)
-            self._state.ranks[fold].metrics.update(scalars_of(receipt.value))
-            notes = (
-                [f"A fold couldn't be saved, and is only in memory ({problem})."]
-                if problem and self._options.resume
-                else []
-            )
-            for note in (*receipt.summary.notes, *notes):
-                self._state.note(note)
+            self._members[fold], self._changes[fold] = list(members), changes
+            self._state.ranks[fold].metrics.update(self._shared.secrets.hide(scalars_of(lead.value)))
+        self._note(write_back.notes)
 
     def _load(self, fold: int, member: str) -> Any:
         if member not in self._members.get(fold, ()):
             return None
         return self._unsaved[fold][member] if fold in self._unsaved else self._store.load(fold, member)
 
-    def _by_name(self, kind: str, leaving_out: Any = ()) -> ByName:
+    def _bound(self) -> ByName:
         members = (member.partition("/") for fold in sorted(self._members) for member in self._members[fold])
-        names = dict.fromkeys(name for found, _, name in members if found == kind and name not in leaving_out)
-        return ByName(list(names), lambda name: [self._load(row.rank, f"{kind}/{name}") for row in self._state.ranks])
+        names = dict.fromkeys(name for kind, _, name in members if kind == "bound")
+        return ByName(list(names), lambda name: [self._load(row.rank, f"bound/{name}") for row in self._state.ranks])
 
     def _collect(self) -> None:
-        shipment = self._shipment
-        if shipment is None:
-            return
-        work, namespace = shipment.work, shipment.namespace
-        self.values = FoldResults([self._load(row.rank, "value") for row in self._state.ranks], work.folds or ())
-        self._results = self._by_name("bound") if isinstance(work, Cell) else self.values
-        self._shipment = None
-        if isinstance(work, Cell):
-            namespace.update(
-                {name: self._results[name] for name in (*work.gather, *(work.out or ())) if name in self._results}
-            )
-        merged = [name for name in self._by_name("changed") if self._merge(name, shipment)]
-        self._changed = self._by_name("changed", merged)
-        if self._changed:
-            complete = len(self._members) == len(self._state.ranks)
-            why = "in ways that can't be merged" if complete else "and not all of them finished"
-            self._state.note(
-                f"Folds changed {phrases.quoted(self._changed)} {why}, so the notebook's copy is as it was. "
-                "Return such values instead; each fold's is in nblaunch.last_run().changed."
-            )
+        if self._shipment and not self._is_collected:
+            work = self._shipment.work
+            self.values = FoldResults([self._load(row.rank, "value") for row in self._state.ranks], work.folds or ())
+            self._results, self._is_collected = self._bound() if isinstance(work, Cell) else self.values, True
 
-    def _merge(self, name: str, shipment: Shipment) -> bool:
-        # Half of a merge would change the inputs, and so keep a rerun from resuming.
-        if len(self._members) < len(self._state.ranks) or name not in shipment.variables:
-            return False
-        pickler, member = Pickler(shipment.namespace, lambda _: None), f"changed/{name}"
-        copies = (self._load(fold, member) for fold in sorted(self._members) if member in self._members[fold])
-        return merge(
-            shipment.variables[name], copies, lambda *pair: len({identity.digest(pickler, each) for each in pair}) == 1
+    def _apply(self) -> None:
+        if not (self._shipment and self._baseline):
+            return
+        work, write_back = self._shipment.work, WriteBack(self._baseline)
+        names = (*work.gather, *(work.out or ())) if isinstance(work, Cell) else ()
+        write_back.of_folds(
+            [self._changes.get(row.rank, []) for row in self._state.ranks],
+            are_complete=len(self._members) == len(self._state.ranks),
+            gathered={name: self._results[name] for name in names if name in self._results},
         )
+        self._baseline.close()
+        self._shipment, self._baseline, self._changed = None, None, write_back.changed
+        self._changes.clear()
+        self._note(write_back.notes)
 
     def _failure(self) -> Failure | None:
         if self._state.broke or not self._failures:

@@ -12,11 +12,10 @@ from multiprocessing.process import BaseProcess
 import torch
 from torch.multiprocessing.spawn import start_processes
 
-from nblaunch import system
 from nblaunch.channel import Channel
 from nblaunch.events import Broke, Group
 from nblaunch.worker.life import live
-from nblaunch.worker.process import adopt_surroundings
+from nblaunch.worker.process import adopt_surroundings, die_with_starter
 
 # xmp.spawn pickles its arguments even under fork, so replicas inherit these instead.
 _xla_launch: tuple[Group, socket.socket]
@@ -56,7 +55,7 @@ def _xla_replica(ordinal: int) -> None:
     import torch_xla.runtime as xr
 
     group, door = _xla_launch
-    system.die_with_parent()
+    die_with_starter()
     if xr.world_size() != group.size:
         raise RuntimeError(f"torch_xla found {xr.world_size()} cores, but {group.size} were planned.")
     in_process = 1 if group.size == 1 else xr.addressable_runtime_device_count()

@@ -17,6 +17,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from importlib import import_module
+from types import FrameType
 from typing import Any, NoReturn
 
 from nblaunch import system
@@ -42,8 +43,8 @@ _CORRECTED_IN_RANKS = ("lightning", "pytorch_lightning", "torchmetrics", "torch.
 
 
 class _Server:
-    def __init__(self, notebook: Channel, tied: bool, left_to_ranks: set[str]) -> None:
-        self._notebook, self._tied, self._left_to_ranks = notebook, tied, left_to_ranks
+    def __init__(self, notebook: Channel, parent: int | None, left_to_ranks: set[str]) -> None:
+        self._notebook, self._parent, self._left_to_ranks = notebook, parent, left_to_ranks
         self._warmth: Warmth | None = None
         self._started_with = dict(os.environ)
         self._variables_read: set[str] = set()
@@ -96,7 +97,7 @@ class _Server:
         return False
 
     def _import_essentials(self, warmth: Warmth) -> None:
-        with self._watching_environment():
+        with system.watching_environment(self._note_read):
             import_module("torch").set_num_threads(1)  # OpenMP's pool doesn't survive a fork
             for name in _ALWAYS:
                 import_module(name)
@@ -106,7 +107,11 @@ class _Server:
 
     def _import_library(self, name: str, warmth: Warmth) -> None:
         self._read_rank_variable = False
-        with self._watching_environment(), _keeping_exit_hooks(), contextlib.suppress(Exception, SystemExit):
+        with (
+            system.watching_environment(self._note_read),
+            _keeping_exit_hooks(),
+            contextlib.suppress(Exception, SystemExit),
+        ):
             import_module(name)
         if name not in sys.modules:
             self._left_to_ranks.add(name)
@@ -114,22 +119,10 @@ class _Server:
             self._left_to_ranks.add(name)
             self._start_over(warmth)
 
-    @contextlib.contextmanager
-    def _watching_environment(self) -> Iterator[None]:
-        environ: Any = type(os.environ)
-        look_up = environ.__getitem__
-
-        def watched(mapping: object, name: Any) -> Any:
-            self._variables_read.add(os.fsdecode(name))
-            if name in _PER_RANK and not _asking_module().startswith(_CORRECTED_IN_RANKS):
-                self._read_rank_variable = True
-            return look_up(mapping, name)
-
-        environ.__getitem__ = watched
-        try:
-            yield
-        finally:
-            environ.__getitem__ = look_up
+    def _note_read(self, name: str, asker: FrameType) -> None:
+        self._variables_read.add(name)
+        if name in _PER_RANK and not str(asker.f_globals.get("__name__")).startswith(_CORRECTED_IN_RANKS):
+            self._read_rank_variable = True
 
     def _start_over(self, warmth: Warmth) -> NoReturn:
         handover = system.anonymous_file()
@@ -137,7 +130,7 @@ class _Server:
         handover.seek(0)
         for descriptor in (handover.fileno(), self._notebook.fileno()):
             os.set_inheritable(descriptor, True)
-        arguments = command(__name__, warmth.library_path, self._notebook.fileno(), self._tied, handover.fileno())
+        arguments = command(__name__, warmth.library_path, self._notebook.fileno(), self._parent, handover.fileno())
         os.execve(arguments[0], arguments, warmth.environment)
 
     def _fork(self, channel: Channel) -> None:
@@ -145,13 +138,6 @@ class _Server:
         if os.fork() == 0:
             import_module("nblaunch.node.supervisor").main(descriptor)
         os.close(descriptor)
-
-
-def _asking_module() -> str:
-    frame: Any = sys._getframe(2)
-    while frame.f_globals.get("__name__") in ("os", "collections.abc", "_collections_abc"):
-        frame = frame.f_back
-    return str(frame.f_globals.get("__name__"))
 
 
 def _has_started_a_device() -> bool:
@@ -178,14 +164,14 @@ def _keeping_exit_hooks() -> Iterator[None]:
         atexit.register = register
 
 
-def main(descriptor: int, tied: bool, handover: int | None = None) -> NoReturn:
-    if tied:  # a long import would delay our seeing the end of the channel
-        system.die_with_parent()
+def main(descriptor: int, parent: int | None, handover: int | None = None) -> NoReturn:
+    if parent:  # a long import would delay our seeing the end of the channel
+        system.die_with_parent(parent)
     warmth, left_to_ranks = None, set[str]()
     if handover is not None:
         with open(handover, "rb") as file:
             warmth, left_to_ranks = pickle.load(file)
-    server = _Server(Channel(descriptor), tied, left_to_ranks)
+    server = _Server(Channel(descriptor), parent, left_to_ranks)
     with contextlib.suppress(EOFError):
         if warmth:
             server.warm(warmth)

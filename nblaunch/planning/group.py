@@ -6,8 +6,9 @@ import os
 import sys
 
 from nblaunch import system
+from nblaunch.errors import OptionError
 from nblaunch.events import Group, Placement
-from nblaunch.modules import file_of, notebook_sources, running_shell, users_module_names
+from nblaunch.modules import notebook_sources, running_shell, users_module_files
 from nblaunch.planning.network import interface_towards
 from nblaunch.planning.options import Options
 from nblaunch.planning.plan import Plan
@@ -18,6 +19,13 @@ _TPU_PRESETS = ("TPU_PROCESS_ADDRESSES", "CLOUD_TPU_TASK_ID")
 
 def notebook_environment(options: Options) -> dict[str, str]:
     return {**system.environment(), **(options.env or {})}
+
+
+def working_folder() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        raise OptionError("The notebook's working folder has been deleted. Go to another with %cd.") from None
 
 
 def describe_group(plan: Plan) -> Group:
@@ -48,9 +56,9 @@ def describe_group(plan: Plan) -> Group:
         threads=threads,
         placement=placement,
         environment=environment,
-        folder=os.getcwd(),
+        folder=working_folder(),
         import_path=list(map(str, sys.path)),
-        own_modules={name: file_of(sys.modules.get(name)) for name in users_module_names()},
+        own_modules=users_module_files(),
         arguments=list(sys.argv),
         interactive=running_shell() is not None,
     )

@@ -43,7 +43,7 @@ def _meet(operation: str, contribution: object = _NOTHING) -> list[Any]:
 def _pack(value: object, context: Context) -> events.Parcel:
     memory = Outgoing()
     pickler = Pickler(context.namespace, memory.refer)
-    pickler.same_definitions = True
+    pickler.same_definitions = context.namespace
     try:
         return write_parcel({"value": pickler.pickled(value)}, memory, file_for(context.spill_folder))
     finally:

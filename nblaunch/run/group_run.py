@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-from typing import Any
 
 from nblaunch import events, phrases
 from nblaunch.errors import LaunchError
@@ -13,17 +12,23 @@ from nblaunch.run.session import Session
 from nblaunch.run.supervisors import Team
 from nblaunch.shipping.parcel import OBJECT_GROWTH, fits_in_memory
 from nblaunch.shipping.randomness import restore_random_state
-from nblaunch.shipping.receipt import Receipt, receive
+from nblaunch.shipping.reply import Answer
 from nblaunch.shipping.shipment import Shipment
-from nblaunch.shipping.work import Cell
+from nblaunch.shipping.work import Call, Cell
+from nblaunch.shipping.write_back import Baseline, WriteBack
 
 
 class GroupRun(Run):
-    def __init__(self, setting: Setting, shipment: Shipment, stay: events.Stay | None = None) -> None:
+    def __init__(
+        self, setting: Setting, shipment: Shipment, baseline: Baseline, stay: events.Stay | None = None
+    ) -> None:
         super().__init__(setting)
-        self._shipment: Shipment | None = shipment
+        # Both go once they have served, since the run may outlive what they hold by far.
+        self._pending: tuple[Shipment, Baseline] | None = shipment, baseline
+        self._answers: dict[int, Answer] | None = None
         self._task = events.Task(shipment.parcel, str(self._shared.folder.path), self.plan.options.debug, stay=stay)
         self._replies: dict[int, events.Parcel] = {}
+        self._unsent: dict[int, events.Unsent] = {}
         self._errors: dict[int | None, BaseException | None] = {}
 
     def _attend(self) -> None:
@@ -35,11 +40,11 @@ class GroupRun(Run):
                     for rank in state.ranks if announcement else ():
                         session.write(rank.rank, f"--- {announcement}\n".encode(), time.monotonic())
                 session.attend()
-                self._replies = session.replies
+                self._replies, self._unsent = session.replies, session.unsent
                 if attempt == options.max_restarts or not state.failed or state.stop_reason not in (None, "failure"):
                     break
                 with self._shared.guard:
-                    why = self._shared.secrets.hide(diagnosis.headline(state, None))
+                    why = diagnosis.headline(state, None)
                     state.note(announcement := f"Restart {attempt + 1} of {options.max_restarts}, after {why}")
                     state.restart()
 
@@ -55,51 +60,50 @@ class GroupRun(Run):
             diagnosis.explain(self._state, self.plan.options.timeout, self._gpu_held), rank, self._errors.get(rank)
         )
 
+    @property
+    def _ranks(self) -> list[int]:
+        return [rank.rank for rank in self._state.own_ranks]
+
     def _collect(self) -> None:
-        shipment, replies = self._shipment, self._replies
-        if shipment is None:
+        if self._pending is None or self._answers is not None:
             return
-        needed = OBJECT_GROWTH * sum(reply.size - reply.index_offset for reply in replies.values())
+        shipment, baseline = self._pending
+        self._open("They are kept until the next launch: free some memory, and call nblaunch.last_run().wait().")
+        if isinstance(shipment.work, Call):  # nothing of a function is applied, so nothing has to wait
+            write_back = WriteBack(baseline)
+            write_back.of_function(self._answers or {}, self._ranks)
+            self._finish(write_back)
+
+    def _open(self, advice: str) -> dict[int, Answer]:
+        assert self._pending
+        shipment, baseline = self._pending
+        needed = OBJECT_GROWTH * sum(reply.size - reply.index_offset for reply in self._replies.values())
         if not fits_in_memory(needed):
             raise LaunchError(
-                f"The results need about {phrases.size(needed)} of memory, which the kernel doesn't have. They are "
-                "kept until the next launch: free some memory, and call nblaunch.last_run().wait()."
+                f"The results need about {phrases.size(needed)} of memory, which the kernel doesn't have. {advice}"
             )
-        self._shipment = None
-        self._take({rank: self._receive(replies.pop(rank), shipment) for rank in sorted(replies)}, shipment)
+        self._answers = answers = baseline.open_all(self._replies)
+        self._hide_secrets(answers, in_values=isinstance(shipment.work, Cell))
+        for rank, answer in answers.items():
+            self._results[rank], self._errors[rank] = answer.value, answer.error
+        return answers
 
-    def _receive(self, reply: events.Parcel, shipment: Shipment) -> Receipt:
-        receipt = receive(reply, shipment)
+    def _apply(self) -> None:
+        if self._pending is None or self._answers is None:
+            return
+        (shipment, baseline), answers, lead = self._pending, self._answers, self._ranks[0]
+        assert isinstance(shipment.work, Cell)
+        write_back = WriteBack(baseline)
+        write_back.of_cell(shipment.work, answers, self._ranks)
+        if lead not in answers and self._state.running_since:
+            self._note([f"Rank {lead} couldn't answer, so the notebook's variables are as they were before the cell."])
         # Beside a background run the notebook has drawn numbers of its own, and must not be wound back.
-        if receipt.summary.random_state and not self._drawer:
-            restore_random_state(receipt.summary.random_state)
-        return receipt
+        elif lead in answers and (random_state := answers[lead].summary.random_state) and not self._drawer:
+            restore_random_state(random_state)
+        self._finish(write_back)
 
-    def _take(self, receipts: dict[int, Receipt], shipment: Shipment) -> None:
-        for rank, receipt in receipts.items():
-            self._results[rank], self._errors[rank] = receipt.value, receipt.error
-            self._changed = {**self._changed, **receipt.changed}
-            for note in receipt.summary.notes:
-                self._state.note(note)
-        if isinstance(shipment.work, Cell):
-            self._gather(shipment.work, shipment.namespace, receipts)
-        if self._changed:
-            self._state.note(
-                f"The function changed {phrases.quoted(self._changed)} without returning the result, so the "
-                "notebook's copy is as it was. Rank 0's is in nblaunch.last_run().changed."
-            )
-
-    def _gather(self, cell: Cell, namespace: dict[str, Any], receipts: dict[int, Receipt]) -> None:
-        ranks = [rank.rank for rank in self._state.own_ranks]
-        gathered = {rank: receipts[rank].gathered if rank in receipts else {} for rank in ranks}
-        for name in cell.gather:
-            missing = [rank for rank in ranks if name not in gathered[rank]]
-            if len(missing) < len(ranks):
-                namespace[name] = [each.get(name) for each in gathered.values()]
-            if 0 < len(missing) < len(ranks) or (missing and self._state.status == "done"):
-                outcome = "has None there" if len(missing) < len(ranks) else "wasn't gathered"
-                self._state.note(f"`{name}` didn't come from {phrases.ranks(missing)}, so it {outcome}.")
-        if ranks[0] not in receipts and self._state.running_since:
-            self._state.note(
-                f"Rank {ranks[0]} couldn't answer, so the notebook's variables are as they were before the cell."
-            )
+    def _finish(self, write_back: WriteBack) -> None:
+        assert self._pending
+        self._pending[1].close()
+        self._pending, self._answers, self._changed = None, None, write_back.changed
+        self._note(write_back.notes)

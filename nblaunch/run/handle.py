@@ -13,13 +13,14 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from nblaunch import events
-from nblaunch.errors import PLAIN, RED, LaunchError, shown_as
+from nblaunch.errors import PLAIN, RED, LaunchError, lack_of_resources, shown_as
 from nblaunch.planning.plan import Plan
 from nblaunch.run import diagnosis
 from nblaunch.run.machines import Machines
 from nblaunch.run.session import Shared
 from nblaunch.run.state import PendingPrompt, Phase, RunState
 from nblaunch.run.tracebacks import without_colour
+from nblaunch.shipping.reply import Answer
 
 _FRAME_S = 0.05
 _STACKS_PATIENCE_S = 2
@@ -76,7 +77,11 @@ class Run(abc.ABC):
 
     @abc.abstractmethod
     def _collect(self) -> None:
-        """On the caller's thread, with interrupts held off: take the results. It may be called again."""
+        """On the caller's thread, with interrupts held off: open the replies. It may be called again."""
+
+    @abc.abstractmethod
+    def _apply(self) -> None:
+        """Likewise, after that: change the notebook."""
 
     @abc.abstractmethod
     def _failure(self) -> Failure | None: ...
@@ -94,7 +99,7 @@ class Run(abc.ABC):
 
     @property
     def changed(self) -> Mapping[str, Any]:
-        """By name, copies of what a function changed and didn't return."""
+        """By name, the versions of variables that weren't applied to the notebook."""
         if self.done:
             self._see_through()
         return self._changed
@@ -122,6 +127,18 @@ class Run(abc.ABC):
                 break
         return self._shared.secrets.hide(without_colour(self._whereabouts([each.state for each in sessions])))
 
+    def _hide_secrets(self, answers: dict[int, Answer], in_values: bool) -> None:
+        """Events are masked as they arrive. These are what else may be shown."""
+        secrets = self._shared.secrets
+        for answer in answers.values():
+            answer.error = secrets.hide_in_error(answer.error)
+            answer.value = secrets.hide_in_value(answer.value) if in_values else answer.value
+
+    def _note(self, notes: list[str]) -> None:
+        with self._shared.guard:
+            for note in notes:
+                self._state.note(self._shared.secrets.hide(note))
+
     def _whereabouts(self, running: list[RunState]) -> str:
         return diagnosis.whereabouts(self._state)
 
@@ -135,9 +152,9 @@ class Run(abc.ABC):
         self._see_through()
 
     def wait(self) -> Any:
-        """Wait for the end. Return the results, or raise what ended the run."""
+        """Wait for the end, and apply the run's changes. Return the results, or raise what ended the run."""
         hide = self._shared.secrets.hide
-        if self._see_through() or self._state.stop_reason == "interrupt":
+        if self._see_through(applies=True) or self._state.stop_reason == "interrupt":
             raise shown_as(KeyboardInterrupt(), f"{RED}KeyboardInterrupt{PLAIN}\n\n{hide(self._interruption())}")
         if failure := self._failure():
             error = LaunchError(without_colour(hide(failure.report)), failure.rank, self._results)
@@ -157,8 +174,10 @@ class Run(abc.ABC):
         try:
             with self._machines.attending(state, self._shared):
                 self._attend()
-        except BaseException:
-            state.broke = f"nblaunch failed while attending the run:\n{traceback.format_exc()}"
+        except BaseException as error:
+            state.broke = (
+                lack_of_resources(error) or f"nblaunch failed while attending the run:\n{traceback.format_exc()}"
+            )
         finally:
             with self._shared.guard:
                 if folder.failure:
@@ -166,7 +185,7 @@ class Run(abc.ABC):
                 state.ended_at, state.notice = time.monotonic(), ""
             self._ended.set()
 
-    def _see_through(self) -> bool:
+    def _see_through(self, applies: bool = False) -> bool:
         """Attend the run to its end, and take its results. Return whether the user interrupted meanwhile."""
         before = self._shared.interrupts
         with self._counting_interrupts():
@@ -178,6 +197,8 @@ class Run(abc.ABC):
                 for thread in filter(None, (self._thread, self._drawer)):
                     thread.join()
                 self._collect()
+                if applies:
+                    self._apply()
             finally:
                 if not self.done:  # as when a signal handler raises SystemExit: no rank may run on unattended
                     self._shared.interrupts = 2
@@ -185,7 +206,7 @@ class Run(abc.ABC):
                     self._is_shown = True
                     self._view.finish(self._state)
                 notes, self._notes_told = self._state.notes[self._notes_told :], len(self._state.notes)
-                self._view.tell([self._shared.secrets.hide(note) for note in notes])
+                self._view.tell(notes)
         return self._shared.interrupts > before
 
     @contextlib.contextmanager

@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from nblaunch import events, phrases
 from nblaunch.errors import OptionError
-from nblaunch.planning.group import notebook_environment
+from nblaunch.modules import users_module_files
+from nblaunch.planning.group import notebook_environment, working_folder
 from nblaunch.planning.options import Options
 from nblaunch.planning.plan import Plan
 from nblaunch.run.group_run import GroupRun
 from nblaunch.run.handle import Setting
 from nblaunch.run.machines import Machines
 from nblaunch.run.supervisors import Team
-from nblaunch.shipping.ledger import Ledger
-from nblaunch.shipping.randomness import restore_random_state
-from nblaunch.shipping.receipt import Receipt, receive
 from nblaunch.shipping.shipment import Shipment
+from nblaunch.shipping.sync import Sync
+from nblaunch.shipping.work import Cell
+from nblaunch.shipping.write_back import WriteBack
 
-_STOP = "`%distributed stop` ends them and brings back what rank 0 holds."
+_STOP = "`%distributed stop` ends them and brings back what they hold."
 _FIXED_AT_START = (
     "num_processes",
     "accelerator",
@@ -34,15 +34,24 @@ _FIXED_AT_START = (
 )
 
 
+class Surroundings(NamedTuple):
+    environment: dict[str, str]
+    folder: str
+
+    @staticmethod
+    def now(options: Options) -> Surroundings:
+        return Surroundings(notebook_environment(options), working_folder())
+
+
 class KeptRanks:
     def __init__(self, machines: Machines, namespace: dict[str, Any]) -> None:
         plan = machines.plan
-        self.plan, self.machines, self.ledger = plan, machines, Ledger(namespace)
+        self.plan, self.machines, self.sync = plan, machines, Sync(namespace)
         machines.outlives_runs = True
         self.team: Team | None = None
-        self.has_run = self.cut_short = False
+        self.has_run = self.cut_short = self.was_taken = False
         self.unfit = ""
-        self._environment, self._folder = notebook_environment(plan.options), os.getcwd()
+        self.surroundings = Surroundings.now(plan.options)  # as the ranks have them
 
     def plan_for(self, options: Options) -> Plan:
         """The plan of a later cell, which may repeat what the ranks were started with but not change it."""
@@ -68,64 +77,86 @@ class KeptRanks:
         if obstacle := self.obstacle():
             raise OptionError(f"The kept ranks can't go on: {obstacle}. {_STOP}")
 
-    def stay(self, options: Options, last: bool) -> events.Stay:
-        before, self._environment = self._environment, notebook_environment(options)
-        variables = {name: self._environment.get(name) for name, _ in before.items() ^ self._environment.items()}
-        moved, self._folder = os.getcwd() != self._folder, os.getcwd()
+    def stay(self, surroundings: Surroundings) -> events.Stay:
+        (before, folder), (now, new_folder) = self.surroundings, surroundings
         return events.Stay(
-            last,
-            self.cut_short and not last,
-            variables,
-            self._folder if moved and not self.plan.options.is_remote else None,
-            list(map(str, sys.path)),
+            last=False,
+            was_taken=self.was_taken,
+            is_request=False,
+            regroup=self.cut_short,
+            variables={name: now.get(name) for name, _ in before.items() ^ now.items()},
+            folder=new_folder if new_folder != folder and not self.plan.options.is_remote else None,
+            import_path=tuple(map(str, sys.path)),
+            own_modules=users_module_files(),
         )
 
     def describe(self) -> str:
         lines = [f"Kept: {self.plan}."]
         if obstacle := self.obstacle():
             lines.append(f"They can't go on: {obstacle}.")
-        if self.ledger.held_by_ranks():
-            lines.append(f"Only in the ranks: {phrases.quoted(self.ledger.held_by_ranks())}.")
-        if self.ledger.stale_names():
-            lines.append(f"Stale in the notebook: {phrases.quoted(self.ledger.stale_names())}.")
+        if names := self.sync.only_in_ranks():
+            lines.append(f"Only in the ranks: {phrases.quoted(names)}.")
+        if names := self.sync.stale_variables():
+            lines.append(f"Newer in the ranks: {phrases.quoted(names)}.")
         return "\n".join(lines)
 
     def end(self) -> None:
         if self.team:
             self.team.close(wait=True)
         self.machines.close()
-        del self.ledger  # a traceback may hold us for long yet
+        del self.sync  # a traceback may hold us for long yet
 
 
 class KeptRun(GroupRun):
+    """A cell on kept ranks, or a request for what they hold."""
+
     def __init__(self, setting: Setting, shipment: Shipment, kept: KeptRanks, last: bool) -> None:
-        super().__init__(setting, shipment, kept.stay(setting.plan.options, last))
+        self._surroundings = Surroundings.now(setting.plan.options) if isinstance(shipment.work, Cell) else None
+        stay = kept.stay(self._surroundings) if self._surroundings else events.Stay(last, kept.was_taken, True)
+        super().__init__(setting, shipment, kept.sync, stay)
         self._kept: KeptRanks | None = kept
-        self._is_last = last
 
     def _start_team(self, attempt: int) -> Team:
         assert self._kept
         self._kept.team = self._kept.team or super()._start_team(attempt)
         return self._kept.team
 
-    def _receive(self, reply: events.Parcel, shipment: Shipment) -> Receipt:
-        assert self._kept
-        receipt = receive(reply, shipment, self._kept.ledger.objects)
-        if receipt.summary.random_state and self._is_last and not self._kept.ledger.notebook_drew_numbers():
-            restore_random_state(receipt.summary.random_state)
-        return receipt
-
-    def _take(self, receipts: dict[int, Receipt], shipment: Shipment) -> None:
-        super()._take(receipts, shipment)
+    def _collect(self) -> None:
         kept, self._kept = self._kept, None  # the run outlives the ranks, and must not hold their objects
-        if kept is None or self._is_last:
+        if kept is None or self._pending is None:
             return
-        kept.has_run |= 0 in receipts
-        kept.cut_short = self._state.status != "done"
-        kept.unfit = next((each.summary.unfit for each in receipts.values() if each.summary.unfit), "")
-        if len(receipts) < len(self._state.ranks):
-            kept.unfit = "not every rank got what was sent"
-        if 0 in receipts:
-            kept.ledger.record_receipt(receipts[0], shipment)
-        if stale := kept.ledger.stale_names():
-            self._state.note(f"Stale in the notebook until `--out` or `%distributed stop`: {phrases.quoted(stale)}.")
+        shipment = self._pending[0]
+        try:
+            if self._state.running_since and self._task.stays:
+                self._record_arrival(kept, shipment)
+                self._take_replies(kept, shipment)
+        finally:
+            self._pending = self._answers = None
+            for reply in self._replies.values():
+                reply.file.close()
+
+    def _record_arrival(self, kept: KeptRanks, shipment: Shipment) -> None:
+        arrived, kept.was_taken = self._unsent, False
+        if self._task.runs_code:
+            kept.cut_short = self._state.status != "done"
+        if not arrived:
+            return
+        kept.has_run, kept.surroundings = True, self._surroundings or kept.surroundings
+        kept.sync.record_delivery(shipment)
+        kept.sync.record_unsent(arrived, self._ranks[0])
+        if self._task.runs_code:
+            is_partial = len(arrived) < len(self._ranks)
+            kept.unfit = (
+                "not every rank got what was sent" if is_partial else max(each.unfit for each in arrived.values())
+            )
+
+    def _take_replies(self, kept: KeptRanks, shipment: Shipment) -> None:
+        """All or none. What isn't taken, the ranks send again when it is next needed."""
+        if not self._replies or self._unsent.keys() - self._replies.keys():
+            return
+        answers = self._open("The kept ranks still hold them. Free some memory, and try again.")
+        write_back: WriteBack = kept.sync.settle(
+            work if isinstance(work := shipment.work, Cell) else None, answers, self._ranks
+        )
+        kept.was_taken = True
+        self._finish(write_back)

@@ -1,4 +1,4 @@
-"""Where ranks wait for each other: collectives on Python values, and the joining of shards."""
+"""Where ranks wait for each other: collectives on Python values, the joining of shards, and who sends what."""
 
 from __future__ import annotations
 
@@ -6,8 +6,11 @@ from collections import defaultdict
 
 from nblaunch import events, phrases
 from nblaunch.errors import PeerLeft
+from nblaunch.run.state import Phase, RankState
 
 Answers = list[tuple[int, events.Answer]]
+# A rank that waited for longer might be the one that the first is waiting for in a collective.
+_PATIENCE_S = 0.25
 
 
 class Meetings:
@@ -61,3 +64,25 @@ class Meetings:
             return []
         waiting, self._waiting = self._waiting, {}
         return [(rank, events.Answer(ticket, value)) for rank, (ticket, _) in waiting.items()]
+
+
+class Offers:
+    """Of the ranks that made the same change, one sends it. The first rank sends all of its own."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[int, tuple[int, set[bytes], float]] = {}
+        self._taken: set[bytes] = set()
+        self._has_lead_offered = False
+
+    def add(self, rank: int, ticket: int, digests: set[bytes], now: float) -> None:
+        self._waiting[rank] = ticket, digests, now
+
+    def answers(self, lead: RankState, now: float) -> Answers:
+        self._has_lead_offered |= lead.rank in self._waiting or lead.replied or lead.phase is Phase.GONE
+        due = []
+        for rank, (ticket, digests, since) in sorted(self._waiting.items()):
+            if self._has_lead_offered or (lead.phase < Phase.REPLYING and now - since > _PATIENCE_S):
+                due.append((rank, events.Answer(ticket, set() if rank == lead.rank else digests & self._taken)))
+                self._taken |= digests
+                del self._waiting[rank]
+        return due

@@ -68,9 +68,10 @@ class _ForkServer:
             if self._process is None or self._process.poll() is not None:
                 self.stop()
                 self._errors = anonymous_file()
-                tied = threading.current_thread() is threading.main_thread()  # the tie is to the calling thread
+                # It would die with the calling thread, not with the process.
+                parent = os.getpid() if threading.current_thread() is threading.main_thread() else None
                 self._channel, self._process = start_interpreter(
-                    "nblaunch.node.server", warmth.library_path, warmth.environment, self._errors, tied
+                    "nblaunch.node.server", warmth.library_path, warmth.environment, self._errors, parent
                 )
             if warmth != self._asked_for:
                 self._channel.send(warmth)

@@ -18,7 +18,7 @@ from nblaunch import events
 from nblaunch.run import diagnosis
 from nblaunch.run.folder import RunFolder
 from nblaunch.run.locks import Locks
-from nblaunch.run.meetings import Meetings
+from nblaunch.run.meetings import Meetings, Offers
 from nblaunch.run.secrets import Secrets
 from nblaunch.run.state import PendingPrompt, Phase, RunState
 from nblaunch.run.stopping import Stopping
@@ -55,10 +55,12 @@ class Session:
         """`echo` gets each event too, and each piece of output as text."""
         self.state = state
         self.replies: dict[int, events.Parcel] = {}
+        self.unsent: dict[int, events.Unsent] = {}
         self._shared, self._team, self._task = shared, team, task
         self._log_name, self._echo = log_name, echo
         self._stays = task.stays
-        self._stopping = Stopping(state, timeout_s, keeps_ranks=self._stays)
+        self._stopping = Stopping(state, timeout_s, keeps_ranks=self._stays, runs_code=task.runs_code)
+        self._offers = Offers()
         self._meetings = Meetings(len(state.ranks))
         self._decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in state.ranks]
         self.has_task = self._closed = False
@@ -102,6 +104,7 @@ class Session:
             for rank, event in batch:
                 self._handle(rank, event, time.monotonic())
             if self.has_task:
+                self.send(self._offers.answers(self.state.own_ranks[0], time.monotonic()))
                 self.send(self._stopping.commands(time.monotonic(), self._shared.interrupts, self._shared.signal))
             elif all(rank.joined for rank in self.state.own_ranks) and not (
                 self._shared.interrupts or self.state.failed
@@ -123,9 +126,11 @@ class Session:
         self._meetings = Meetings(0)  # lets go of its files
 
     def _handle(self, rank: Any, event: object, now: float) -> None:
+        if isinstance(event, events.Output):
+            return self.write(rank, event.data, now)
+        if not isinstance(event, events.Replied):
+            event = self._shared.secrets.hide(event)
         match event:
-            case events.Output(data):
-                return self.write(rank, data, now)
             case events.Closed():
                 self._closed = True
                 return None
@@ -138,16 +143,12 @@ class Session:
                 self._shared.locks.release(name, (self, rank))
             case events.Deposited(shards):
                 self.send(self._meetings.deposit(rank, shards))
-            case events.Replied(reply) if reply:
-                self.replies[rank] = reply
+            case events.Replied(reply, unsent):
+                self.replies.update({rank: reply} if reply else {})
+                self.unsent.update({rank: unsent} if unsent else {})
             case events.Exited(code):
                 self.state.ranks[rank].killed |= code is None and self.state.broke is not None
                 self.write(rank, b"", now, final=True)
-            case events.Displayed(data):
-                hide = self._shared.secrets.hide
-                event = event._replace(
-                    data={kind: hide(each) if type(each) is str else each for kind, each in data.items()}
-                )
         self.state.apply(rank, event, now)
         if self._echo:
             self._echo(rank, event, now)
@@ -170,6 +171,8 @@ class Session:
             case events.Collect():
                 state.ranks[rank].collecting = True
                 self.send(self._meetings.collect(rank, ticket))
+            case events.Offer(digests):
+                self._offers.add(rank, ticket, digests, time.monotonic())
             case events.Acquire(name):
                 self._shared.locks.acquire(name, (self, rank), functools.partial(answer, None))
             case events.Prompt(text, secret):

@@ -21,11 +21,16 @@ SAVING_S = 120
 SILENCE_S = 120
 SILENCE_AFTER_A_RANK_ENDED_S = 20
 _STACK_DELAY_S = 0.3
+_STOPPING = "Stopping. The ranks may finish saving; interrupt again to kill them."
+_STILL_SENDING = "The kept ranks are still sending. Interrupting again kills them, and loses all that they hold."
 
 
 class Stopping:
-    def __init__(self, state: RunState, timeout_s: float | None, keeps_ranks: bool = False) -> None:
+    def __init__(
+        self, state: RunState, timeout_s: float | None, keeps_ranks: bool = False, runs_code: bool = True
+    ) -> None:
         self._state, self._timeout_s, self._keeps_ranks = state, timeout_s, keeps_ranks
+        self._runs_code = runs_code
         self._told: set[tuple[int, type]] = set()
         self._stopped_at = self._last_progress_at = 0.0
         self._silence_seen_at = 0.0
@@ -39,7 +44,7 @@ class Stopping:
             return self._kill(alive, now)
         if interrupts and state.stop_reason != "interrupt":
             is_new, state.stop_reason = state.stop_reason is None, "interrupt"
-            state.notice = "Stopping. The ranks may finish saving; interrupt again to kill them."
+            state.notice = _STOPPING if self._runs_code else _STILL_SENDING
             return self._interrupt(now) if is_new else []
         if state.stop_reason:
             return self._tell_to_stop() + self._escalate(alive, now)
@@ -67,6 +72,8 @@ class Stopping:
 
     def _tell_to_stop(self) -> Commands:
         """Each rank is told once. One that hasn't started is told when it has."""
+        if not self._runs_code:
+            return []
         running = [rank for rank in self._state.ranks if rank.phase is Phase.RUNNING or rank.debugging]
         due: Commands = [
             (rank.rank, command) for command in (events.DumpStack(), events.Interrupt(self._signal)) for rank in running

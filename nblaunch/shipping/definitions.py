@@ -10,9 +10,12 @@ import builtins
 import contextlib
 import functools
 import marshal
+import operator
 import sys
 from types import CellType, CodeType, FunctionType
 from typing import Any
+
+from nblaunch.shipping.placeholders import NAMESPACE
 
 CLASS_CACHES = ("__slotnames__", "__annotations_cache__", "_abc_impl")  # which Python adds to a class by itself
 _FUNCTION_FIELDS = ("__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
@@ -27,6 +30,11 @@ def is_importable(definition: Any) -> bool:
         return functools.reduce(getattr, definition.__qualname__.split("."), sys.modules[module]) is definition
     except AttributeError:
         return False
+
+
+def is_launchers(value: object) -> bool:
+    """Whether this is a hook that `prepare` put on one of the user's objects."""
+    return type(value) is FunctionType and str(value.__module__).startswith("nblaunch.") and not is_importable(value)
 
 
 def is_scope(value: object) -> bool:
@@ -90,3 +98,8 @@ def amend_class(cls: type, reduction: Any) -> Any:
         slots = {"__slots__": vars(cls)["__slots__"]} if vars(cls).get("__slots__") else {}
         arguments[-1] = {**arguments[-1], **slots, "__qualname__": cls.__qualname__}
     return make, (*arguments, None, extra), *rest
+
+
+def reuse_class(reduction: Any, name: str) -> Any:
+    """Make the reduction of a class fill the one that the reader's namespace has under this name."""
+    return operator.getitem, (NAMESPACE, name), *reduction[2:]

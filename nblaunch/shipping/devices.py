@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 
 Homes = list[tuple[torch.nn.Module, torch.device]]
 
 
-def gpu_homes(objects: Iterable[object]) -> Homes:
+def gpu_homes(objects: Iterable[Any]) -> Homes:
     """The modules that are wholly on one GPU."""
-    modules = [each for each in objects if isinstance(each, torch.nn.Module)] if torch.cuda.is_initialized() else []
+    modules = (
+        [each for each in objects if issubclass(type(each), torch.nn.Module)] if torch.cuda.is_initialized() else []
+    )
     devices = [{tensor.device for tensor in (*module.parameters(), *module.buffers())} for module in modules]
     homes = [(module, next(iter(found))) for module, found in zip(modules, devices, strict=True) if len(found) == 1]
     return [(module, device) for module, device in homes if device.type == "cuda"]
 
 
-def send_home(homes: Homes, objects: Iterable[object]) -> None:
+def send_home(homes: Homes, objects: Iterable[Any]) -> None:
     for module, device in homes:
         module.to(device)
     for each in objects if torch.cuda.is_initialized() else ():
-        if isinstance(each, torch.optim.Optimizer):
+        if issubclass(type(each), torch.optim.Optimizer):
             move_state_to_parameters(each)
 
 

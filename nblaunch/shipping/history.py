@@ -5,9 +5,12 @@ from __future__ import annotations
 import ast
 import contextlib
 import functools
+import hashlib
 import sys
 import warnings
 from collections.abc import Iterator
+from importlib.util import decode_source
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from nblaunch.modules import is_library, is_users_own, notebook_sources, running_shell, source_of, users_module_names
@@ -60,6 +63,16 @@ def parse_quietly(source: str) -> ast.Module:
         warnings.simplefilter("ignore")
         return ast.parse(source)
     return ast.Module([], [])
+
+
+def digest_of_code_file(path: str) -> str:
+    """Comments and layout don't count. It is empty if the file can't be read."""
+    try:
+        content = Path(path).read_bytes()
+        code = ast.dump(parse_quietly(decode_source(content))).encode() if path.endswith(".py") else content
+    except (OSError, ValueError, SyntaxError):
+        return ""
+    return hashlib.sha256(code).hexdigest()
 
 
 @functools.lru_cache(maxsize=20_000)

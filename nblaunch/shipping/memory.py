@@ -11,10 +11,12 @@ import ctypes
 import io
 import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from itertools import accumulate
+from types import SimpleNamespace
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -22,6 +24,8 @@ import xxhash
 
 from nblaunch.shipping.pages import map_file
 from nblaunch.system import libc
+
+T = TypeVar("T")
 
 CPU = "cpu"
 PRIVATE = "private"  # CPU memory that is copied on its own, whatever it overlaps
@@ -44,6 +48,9 @@ class Extent(NamedTuple):
     def on_gpu(self) -> bool:
         return self.space not in (CPU, PRIVATE)
 
+    def lies_within(self, other: Extent | None) -> bool:
+        return other is not None and self.space == other.space and other.start <= self.start <= self.stop <= other.stop
+
     def digest(self) -> bytes:
         digest = xxhash.xxh3_128()
         for chunk in self.chunks():
@@ -58,6 +65,22 @@ class Extent(NamedTuple):
                 yield whole[start - whole.data_ptr() :][:size].cpu().numpy().data
             else:
                 yield memoryview((ctypes.c_ubyte * size).from_address(start))
+
+
+class ExtentIndex(Generic[T]):
+    """Finds values by the memory that they cover."""
+
+    def __init__(self, pairs: Iterable[tuple[Extent, T]]) -> None:
+        self._pairs = sorted(pairs, key=lambda pair: (pair[0].space, pair[0].start, -pair[0].stop))
+        self._reached = list(accumulate(((extent.space, extent.stop) for extent, _ in self._pairs), max))
+
+    def overlapping(self, extent: Extent) -> Iterator[tuple[Extent, T]]:
+        for index in range(bisect.bisect_right(self._reached, (extent.space, extent.start)), len(self._pairs)):
+            other, value = self._pairs[index]
+            if (other.space, other.start) >= (extent.space, extent.stop):
+                return
+            if other.stop > extent.start:
+                yield other, value
 
 
 class Span(NamedTuple):
@@ -83,6 +106,24 @@ def storage_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 def address(array: np.ndarray[Any, Any]) -> int:
     return int(array.__array_interface__["data"][0])
+
+
+def address_range(array: np.ndarray[Any, Any]) -> tuple[int, int]:
+    start = address(array)
+    if array.flags.forc or not array.size:
+        return start, start + array.nbytes
+    reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
+    back, forward = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
+    return start + back, start + forward + array.itemsize
+
+
+def bytes_of(array: Any) -> tuple[torch.Tensor, int]:
+    """Bytes that start where their storage does, and the offset in them of the array's or tensor's lowest address."""
+    if isinstance(array, torch.Tensor):
+        return storage_bytes(array), int(array.storage_offset()) * array.element_size()
+    start, stop = address_range(array)
+    interface = {"data": (start, False), "shape": (stop - start,), "typestr": "|u1", "version": 3}
+    return torch.from_numpy(np.asarray(SimpleNamespace(__array_interface__=interface, base=array))), 0
 
 
 class Outgoing:
@@ -130,6 +171,21 @@ class Block:
     bytes: torch.Tensor
     start: int
     mapped: bool
+    original: np.ndarray[Any, Any]  # as it arrived
+
+    def differs(self, start: int, stop: int) -> bool:
+        """Whether these addresses hold something else than what arrived."""
+        if self.bytes.untyped_storage().data_ptr() != self.start or stop > self.start + self.span.size:
+            return True
+        if self.mapped and stop - start > 2**20 and not _has_private_pages(start, stop):
+            return False
+        before = address(self.original) + start - self.start
+        for chunk in Extent("cuda" if self.bytes.is_cuda else CPU, start, stop, self.bytes).chunks():
+            now = address(np.frombuffer(chunk, np.uint8))
+            if libc.memcmp(ctypes.c_void_p(now), ctypes.c_void_p(before), ctypes.c_size_t(chunk.nbytes)):
+                return True
+            before += chunk.nbytes
+        return False
 
 
 class Incoming:
@@ -137,6 +193,7 @@ class Incoming:
 
     def __init__(self, file: io.FileIO, layout: Layout, device: torch.device, copy_up_to: float) -> None:
         self.device = device
+        self.as_sent: Callable[[Any], Any] = lambda array: array  # for an array that may have moved since
         self._layout = layout
         self._copy_up_to = copy_up_to
         self._blocks: dict[int, Block] = {}
@@ -147,10 +204,8 @@ class Incoming:
     def locate(self, reference: Any) -> tuple[torch.Tensor, int]:
         """For what `refer` gave: bytes that start where their storage does, and the extent's offset in them."""
         if not isinstance(reference, int):
-            owner, offset = reference
-            if isinstance(owner, np.ndarray):
-                return torch.from_numpy(owner.reshape(-1, order="A").view(np.uint8)), offset
-            return storage_bytes(owner), owner.storage_offset() * owner.element_size() + offset
+            data, start = bytes_of(self.as_sent(reference[0]))
+            return data, start + reference[1]
         index, offset = self._layout.places[reference]
         if index not in self._blocks:
             self._blocks[index] = self._load(self._layout.spans[index])
@@ -168,7 +223,7 @@ class Incoming:
             data = shared.to(self.device)
         elif span.size <= self._copy_up_to:
             data = shared.clone()  # unlike a mapping, a copy can be resized
-        return Block(span, data, data.data_ptr(), mapped=data is shared)
+        return Block(span, data, data.data_ptr(), data is shared, self._pristine[span.offset :][: span.size])
 
     def block_at(self, start: int) -> Block | None:
         """The block that holds this address. Only for use once loading is over."""
@@ -181,31 +236,12 @@ class Incoming:
         blocks = sorted(self._blocks.values(), key=lambda block: block.start)
         return [block.start for block in blocks], blocks
 
-    def original(self, block: Block) -> torch.Tensor:
-        """A copy of the block as it arrived."""
-        return torch.from_numpy(self._pristine[block.span.offset :][: block.span.size].copy())
 
-    def was_written(self, block: Block) -> bool:
-        """Whether the block differs from what arrived."""
-        if block.bytes.untyped_storage().data_ptr() != block.start:
-            return True
-        if block.mapped and block.span.size > 2**20 and not _has_private_pages(block):
-            return False
-        before = address(self._pristine) + block.span.offset
-        space = "cuda" if block.bytes.is_cuda else CPU
-        for chunk in Extent(space, block.start, block.start + block.span.size, block.bytes).chunks():
-            now = address(np.frombuffer(chunk, np.uint8))
-            if libc.memcmp(ctypes.c_void_p(now), ctypes.c_void_p(before), ctypes.c_size_t(chunk.nbytes)):
-                return True
-            before += chunk.nbytes
-        return False
-
-
-def _has_private_pages(block: Block) -> bool:
+def _has_private_pages(start: int, stop: int) -> bool:
     """A write to a private mapping leaves a page that is no longer the file's. Linux says which those are."""
     if not os.access(_PAGE_MAP, os.R_OK):
         return True
-    first, last = block.start // mmap.PAGESIZE, (block.start + block.span.size - 1) // mmap.PAGESIZE
+    first, last = start // mmap.PAGESIZE, (stop - 1) // mmap.PAGESIZE
     with open(_PAGE_MAP, "rb") as page_map:
         page_map.seek(first * 8)
         flags = np.frombuffer(page_map.read((last - first + 1) * 8), np.uint64) >> np.uint64(61)

@@ -15,6 +15,12 @@ _IDENTIFIER = re.compile(r"[^\W\d]\w*")
 _EVALUATES_TEXT = frozenset(
     {"eval", "exec", "query", "globals", "locals", "vars", "run_line_magic", "run_cell_magic", "system", "getoutput"}
 )
+# DuckDB, Polars and pandasql take a table's name for that of a variable.
+_SQL_START = re.compile(r"\s*\(?\s*(select|with|from|create|insert|describe|summarize|pivot|copy|explain|--)", re.I)
+_SQL_TABLES = re.compile(
+    r'\b(?:from|join|describe|summarize|pivot)\s+((?:"?\w+"?(?:\s+(?:as\s+)?\w+)?\s*,\s*)*"?\w+)', re.I
+)
+_MAGICS_THAT_SEE_ALL = frozenset({"who", "whos", "who_ls", "run"})
 _LOOKS_UP_DATA = frozenset({"eval", "exec", "globals", "locals"})
 
 
@@ -25,6 +31,12 @@ class CodeNames(NamedTuple):
     imports: frozenset[str]
     looks_up_data: bool  # as in globals()[config.model_name]
     identifiers: frozenset[str]  # of globals and attributes alike
+
+    @property
+    def sees_all(self) -> bool:
+        """Through IPython, as `%whos` does."""
+        is_magic = "run_line_magic" in self.identifiers and not _MAGICS_THAT_SEE_ALL.isdisjoint(self.mentions)
+        return is_magic or "user_ns" in self.identifiers
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:
@@ -54,16 +66,39 @@ def code_names(code: CodeType) -> CodeNames:
                 binds.add(name)
             elif operation == "IMPORT_NAME":
                 imports.add(name)
-    if any(_EVALUATES_TEXT.intersection(scope.co_names) for scope in _nested(code)):
-        mentions = _IDENTIFIER.findall(" ".join(text for scope in _nested(code) for text in _strings(scope.co_consts)))
+    identifiers = frozenset(name for scope in _nested(code) for name in scope.co_names)
+    texts = [text for scope in _nested(code) for text in _strings(scope.co_consts)]
+    if _EVALUATES_TEXT & identifiers:
+        mentions = _IDENTIFIER.findall(" ".join(texts))
+    elif any(map(_SQL_START.match, texts)):  # an f-string comes in pieces
+        mentions = sql_tables("select " + " ".join(texts))
     return CodeNames(
         tuple(dict.fromkeys(reads)),
         frozenset(binds),
         tuple(dict.fromkeys(mentions)),
         frozenset(imports),
         not _LOOKS_UP_DATA.isdisjoint(reads),
-        frozenset(name for scope in _nested(code) for name in scope.co_names),
+        identifiers,
     )
+
+
+def sql_tables(text: str) -> list[str]:
+    return _IDENTIFIER.findall(" ".join(_SQL_TABLES.findall(text))) if _SQL_START.match(text) else []
+
+
+def loop_temporaries(cell: ast.Module) -> frozenset[str]:
+    """The names that hold only one turn's value: loop variables, and what an innermost loop merely assigns."""
+    loops = [node for node in ast.walk(cell) if isinstance(node, (ast.For, ast.While))]
+    innermost = [loop for loop in loops if sum(isinstance(each, (ast.For, ast.While)) for each in ast.walk(loop)) == 1]
+    scopes = [*(loop.target for loop in loops if isinstance(loop, ast.For)), *innermost]
+    inside = {id(node) for scope in scopes for node in ast.walk(scope)}
+    stores = [node for node in ast.walk(cell) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
+    carried = {name for loop in innermost for name in CellReads(ast.Module(_one_turn(loop), [])).names}
+    return frozenset({node.id for node in stores} - {node.id for node in stores if id(node) not in inside} - carried)
+
+
+def _one_turn(loop: ast.For | ast.While) -> list[ast.stmt]:
+    return [ast.Assign([loop.target], ast.Constant(None)), *loop.body] if isinstance(loop, ast.For) else loop.body
 
 
 class CellReads(ast.NodeVisitor):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import math
 import mmap
@@ -36,10 +37,26 @@ def file_for(spill_folder: str) -> Callable[[int, int], io.FileIO]:
     def open_file(array_bytes: int, object_bytes: int) -> io.FileIO:
         if fits_in_memory(2 * (array_bytes + object_bytes)):
             return anonymous_file()
-        Path(spill_folder).mkdir(mode=0o700, parents=True, exist_ok=True)
-        return tempfile.TemporaryFile(buffering=0, dir=spill_folder)
+        return _file_in(spill_folder)
 
     return open_file
+
+
+def _file_in(folder: str) -> io.FileIO:
+    Path(folder).mkdir(mode=0o700, parents=True, exist_ok=True)
+    return tempfile.TemporaryFile(buffering=0, dir=folder)
+
+
+def moved_to_disk(parcel: Parcel, folder: str) -> Parcel:
+    """It stays where it is if the disk won't take it."""
+    with contextlib.suppress(OSError), contextlib.ExitStack() as on_failure:
+        file = on_failure.enter_context(_file_in(folder))
+        with _mapped(parcel) as whole, open(file.fileno(), "wb", closefd=False) as writer:
+            writer.write(whole)
+        on_failure.pop_all()
+        parcel.file.close()
+        return parcel._replace(file=file)
+    return parcel
 
 
 def write_parcel(
@@ -69,8 +86,10 @@ class Reader:
     ) -> None:
         """Tensors from a GPU go to `device`. If `shared`, arrays are mapped even when a copy would fit."""
         self.objects: dict[int, Any] = {}
-        self._shipped = shipped or {}
+        self._shipped = {} if shipped is None else shipped
         self._namespace = namespace
+        self.skips_effects = False
+        self.defined: Mapping[str, Any] = namespace
         layout, self.pickles = pickle.loads(_read(parcel))
         mapped = shared or not fits_in_memory(layout.size)
         self.memory = Incoming(parcel.file, layout, device or torch.device("cpu"), _PAGE_BYTES if mapped else math.inf)
@@ -78,7 +97,8 @@ class Reader:
     @collection_paused()
     def load(self, key: Hashable) -> Any:
         pickled: Pickled = self.pickles.pop(key)
-        supplied = {"MEMORY": self.memory, "NAMESPACE": self._namespace}
+        effect = _skip if self.skips_effects else _call
+        supplied = {"MEMORY": self.memory, "NAMESPACE": self._namespace, "DEFINED": self.defined, "EFFECT": effect}
         buffers = (self.memory.buffer(*buffer) for buffer in pickled.buffers)
         unpickler = _Unpickler(io.BytesIO(pickled.body), buffers=buffers)
         unpickler.supplied, unpickler.shipped, unpickler.objects = supplied, self._shipped, self.objects
@@ -87,9 +107,21 @@ class Reader:
         return value
 
 
+def _call(function: Callable[..., object], *arguments: object) -> None:
+    function(*arguments)
+
+
+def _skip(*_: object) -> None:
+    pass
+
+
+def _mapped(parcel: Parcel) -> mmap.mmap:
+    # Not read, because every rank holds the same open file, and so the same position in it.
+    return mmap.mmap(parcel.file.fileno(), parcel.size, access=mmap.ACCESS_READ)
+
+
 def _read(parcel: Parcel) -> bytes:
-    # Mapped, because every rank holds the same open file, and so the same position in it.
-    with mmap.mmap(parcel.file.fileno(), parcel.size, access=mmap.ACCESS_READ) as whole:
+    with _mapped(parcel) as whole:
         return whole[parcel.index_offset :]
 
 

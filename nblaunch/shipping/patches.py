@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import enum
 import functools
 import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
+from importlib.util import resolve_name
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -19,14 +21,26 @@ from nblaunch.shipping.kinds import is_stateful
 
 _PATCHING = re.compile(r"@(\w+\.)*patch(_to)?\b|\bpatch(\.object)?\(|\bsetattr\(")
 
+_MACHINERY = ("typing", "logging", "dataclasses", "__future__")
+_BOOKKEEPING = ("__", "_abc_", "_field", "_is_protocol", "_is_runtime_protocol")
+# What a module computes with one of these, each rank must compute for itself.
+_ASKS_THE_PROCESS = frozenset(
+    {"getpid", "get_rank", "get_world_size", "nblaunch", "is_initialized", "is_available", "device_count"}
+    | {"current_device", "xla_device", "torch_xla", "Accelerator", "PartialState"}
+)
+
 
 class Patch(NamedTuple):
     root: Any  # something that pickles by name
     target: Target
     value: Any
+    # Variables that importing computes the value from, as the notebook has them. If a rank's differ, so does its value.
+    environment: tuple[tuple[str, str | None], ...] = ()
 
     def apply(self) -> None:
         attributes, key = self.target.attributes, self.target.key
+        if any(os.environ.get(name) != value for name, value in self.environment):
+            return
         if key:
             functools.reduce(getattr, attributes, self.root)[key[0]] = self.value
         else:
@@ -121,10 +135,39 @@ def held_by_modules(modules: list[ModuleType]) -> Iterator[Patch]:
                 yield Patch(module, Target(module.__name__, (name,)), value)
 
 
+def other_data_of(modules: list[ModuleType]) -> Iterator[Patch]:
+    """The rest of what the user's modules and their classes hold, since any of it may have been set after import."""
+    for module in modules:
+        outline = _outline(module)
+        origins = [vars(sys.modules[name]) for name in outline.imports if file_of(sys.modules.get(name))]
+        for name, value in list(vars(module).items()):
+            if issubclass(type(value), type) and value.__module__ == module.__name__ and is_importable(value):
+                if value.__qualname__ == name and not issubclass(value, enum.Enum):
+                    for attribute, each in list(vars(value).items()):
+                        yield from _datum(value, Target(f"{module.__name__}.{name}", (attribute,)), each, outline)
+            elif name not in outline.imported:
+                is_starred = name not in outline.assigned and any(each.get(name, each) is value for each in origins)
+                yield from () if is_starred else _datum(module, Target(module.__name__, (name,)), value, outline)
+
+
+def _datum(owner: Any, target: Target, value: Any, outline: _Outline) -> Iterator[Patch]:
+    name = target.attributes[0]
+    place = f"{owner.__qualname__}.{name}" if isinstance(owner, type) else name
+    words, texts = outline.computed_from.get(place, (frozenset(), frozenset()))
+    if issubclass(type(value), (type, FunctionType)):
+        is_data = value.__qualname__ != place and (value.__module__ == "__main__" or is_importable(value))
+    else:  # a bare object() is a sentinel, which the module's functions know by identity
+        is_plain = type(value).__module__ not in _MACHINERY and not hasattr(type(value), "__get__")
+        is_data = is_plain and type(value) not in (ModuleType, object)
+    if is_data and not name.startswith(_BOOKKEEPING) and _ASKS_THE_PROCESS.isdisjoint(words):
+        read = sorted(texts) if words & {"environ", "getenv"} else ()
+        yield Patch(owner, target, value, tuple((each, os.environ.get(each)) for each in read if each.isidentifier()))
+
+
 def _can_change(value: Any) -> bool:
     if isinstance(value, (ModuleType, type, FunctionType)) or hasattr(type(value), "__get__"):
         return False
-    return is_stateful(value) and type(value).__module__ not in ("typing", "logging", "dataclasses")
+    return is_stateful(value) and type(value).__module__ not in _MACHINERY
 
 
 class _Outline(NamedTuple):
@@ -132,27 +175,54 @@ class _Outline(NamedTuple):
     class_attributes: list[tuple[str, str]]
     declared_global: set[str]
     imports: list[str]
+    imported: set[str]  # the names that import statements bind
+    computed_from: dict[str, tuple[frozenset[str], frozenset[str]]]  # by `name` or `Class.name`: identifiers and texts
 
 
 def _outline(module: ModuleType) -> _Outline:
-    return _outline_source(source_of(module))
+    return _outline_source(source_of(module), vars(module).get("__package__") or "")
 
 
 @functools.lru_cache(maxsize=4096)
-def _outline_source(source: str) -> _Outline:
+def _outline_source(source: str, package: str) -> _Outline:
     tree = parse_quietly(source)
-    outline = _Outline(list(_assigned(tree)), [], set(), [])
+    outline = _Outline(list(_assigned(tree)), [], set(), [], set(), {})
     for node in tree.body:
         if isinstance(node, ast.ClassDef):
             outline.class_attributes.extend((node.name, name) for name in _assigned(node))
+            for statement in node.body:
+                _trace(statement, f"{node.name}.", outline)
+        else:
+            _trace(node, "", outline)
     for each in ast.walk(tree):
         if isinstance(each, ast.Global):
             outline.declared_global.update(each.names)
         elif isinstance(each, ast.Import):
             outline.imports.extend(alias.name for alias in each.names)
-        elif isinstance(each, ast.ImportFrom) and each.module:
-            outline.imports.append(each.module)
+        elif isinstance(each, ast.ImportFrom) and (package or not each.level):
+            with contextlib.suppress(ImportError):  # more dots than there are packages
+                origin = resolve_name("." * each.level + (each.module or ""), package).rstrip(".")
+                outline.imports.extend([origin, *(f"{origin}.{alias.name}" for alias in each.names)])
+        if isinstance(each, ast.alias):
+            outline.imported.add(each.asname or each.name)
     return outline
+
+
+def _trace(statement: ast.stmt, prefix: str, outline: _Outline) -> None:
+    """Note what the names that this statement binds are computed from, through the module's earlier names."""
+    nodes, known = list(ast.walk(statement)), outline.computed_from
+    words = {
+        node.id if isinstance(node, ast.Name) else node.attr
+        for node in nodes
+        if isinstance(node, (ast.Name, ast.Attribute))
+    }
+    texts = {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
+    for earlier in [each for name, each in known.items() if name.rpartition(".")[2] in words]:
+        words, texts = words | earlier[0], texts | earlier[1]
+    is_function = isinstance(statement, (ast.FunctionDef, ast.AsyncFunctionDef))
+    for name in [statement.name] if is_function else _assigned(ast.Module([statement], [])):  # type: ignore[attr-defined]
+        if words & {"environ", "getenv", *_ASKS_THE_PROCESS}:
+            known[prefix + name] = frozenset(words), frozenset(texts)
 
 
 def _assigned(scope: ast.AST) -> Iterator[str]:

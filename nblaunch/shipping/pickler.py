@@ -5,8 +5,9 @@ from __future__ import annotations
 import io
 import operator
 import pickle
+import pkgutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from importlib import import_module
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -14,16 +15,35 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 import torch
+import xxhash
 
+from nblaunch.modules import running_shell
 from nblaunch.shipping import arrays, definitions, rules
+from nblaunch.shipping.kinds import has_no_native_fields, is_stateful
 from nblaunch.shipping.memory import PRIVATE, Extent, address
-from nblaunch.shipping.placeholders import NAMESPACE
+from nblaunch.shipping.placeholders import DEFINED, NAMESPACE, Unreturned, describe
+from nblaunch.system import with_enough_stack
 
 
 class Pickled(NamedTuple):
     body: bytes
     buffers: list[tuple[object, int]]  # each a reference to memory, and a length
     first_number: int = 0  # of the objects in it, for later pickles that refer to them
+
+    def digest(self) -> bytes:
+        """If memory was referred to by a summary of its content, equal digests mean equal values."""
+        return xxhash.xxh3_128_digest(self.body + repr(self.buffers).encode())
+
+
+class Reduction(NamedTuple):
+    """What `__reduce__` gives."""
+
+    make: Any
+    arguments: tuple[Any, ...]
+    state: Any = None
+    items: Any = None
+    entries: Any = None
+    setter: Any = None
 
 
 class _ModuleScope(NamedTuple):
@@ -47,11 +67,14 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.namespace = namespace
         self.refer = refer
         self.by_name = rules.process_wide_objects()
-        self.same_definitions = False  # whether the reader's namespace has these functions and classes too
+        self.same_definitions: Container[str] = ()  # names under which the reader has these functions and classes too
         self._rules = {kind: rule for table in (rules.EITHER_WAY, *tables) for kind, rule in table.items()}
         self._reducers: dict[type, Callable[[Any], Any] | None] = {}
 
     def pickled(self, value: object) -> Pickled:
+        return with_enough_stack(lambda: self._pickled(value))
+
+    def _pickled(self, value: object) -> Pickled:
         self.memo = {}
         self.globals_ref = dict[int, Any]()
         try:
@@ -115,15 +138,15 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reduce_class(self, cls: type) -> Any:
         if definitions.is_importable(cls):
             return NotImplemented
-        if self.same_definitions and self.is_bound(cls):
-            return operator.getitem, (NAMESPACE, cls.__qualname__)
+        if cls.__qualname__ in self.same_definitions and self.is_bound(cls):
+            return operator.getitem, (DEFINED, cls.__qualname__)
         return definitions.amend_class(cls, super().reducer_override(cls))
 
     def reduce_function(self, function: FunctionType) -> Any:
         # Checked first: with functools.wraps, a notebook's patch goes by the name of what it replaced.
         if function.__globals__ is self.namespace:
-            if self.same_definitions and self.is_bound(function):
-                return operator.getitem, (NAMESPACE, function.__qualname__)
+            if function.__qualname__ in self.same_definitions and self.is_bound(function):
+                return operator.getitem, (DEFINED, function.__qualname__)
             return definitions.reduce_function(function, NAMESPACE, self.globals_to_carry(function.__code__))
         if self.can_be_imported(function):
             return NotImplemented
@@ -144,5 +167,64 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return {}
 
 
+class ReturningPickler(Pickler):
+    """For the way back: what the notebook has goes by number, and what can't go is left out alone."""
+
+    def __init__(self, namespace: dict[str, Any], refer: arrays.Refer, numbers: dict[int, int]) -> None:
+        self.numbers = numbers
+        self.losses: list[object] = []
+        super().__init__(namespace, refer, rules.TO_NOTEBOOK)
+
+    def persistent_id(self, value: object) -> int | None:
+        return self.numbers.get(id(value))
+
+    def reducer_override(self, value: Any) -> Any:
+        if issubclass(type(value), (type, FunctionType)):
+            return super().reducer_override(value)
+        try:
+            reduction = self.reduction(value)
+            if hasattr(type(value), "__del__") and type(state := Reduction(*reduction).state) is dict:
+                # Without its handle it would be of no use, and would fail again as it is collected.
+                for part in filter(_is_native, state.values()):
+                    self.reduction(part)
+        except RecursionError:
+            raise
+        except Exception:
+            self.losses.append(value)
+            return Unreturned, (describe(value),)
+        return reduction
+
+
+class Comparer(ReturningPickler):
+    """Its pickles are only for comparing. Whether equal texts are one object is chance, and doesn't show in them."""
+
+    def __init__(self, namespace: dict[str, Any], refer: arrays.Refer, numbers: dict[int, int]) -> None:
+        self.referred_to: list[object] = []  # by number
+        self.counterparts: dict[int, int] = {}  # more numbers: of this rank's own version of what the lead made
+        self._texts: dict[str, str] = {}
+        super().__init__(namespace, refer, numbers)
+
+    def _pickled(self, value: object) -> Pickled:
+        self._texts.clear()
+        return super()._pickled(value)
+
+    def persistent_id(self, value: object) -> Any:
+        if type(value) is str:
+            return self._texts.setdefault(value, value)
+        number = self.numbers.get(id(value)) or self.counterparts.get(id(value))
+        # What can't change goes by value, or a digest would change when a later shipment gives it a number.
+        if number is None or not (is_stateful(value) or type(value) is object):
+            return None
+        self.referred_to.append(value)
+        return number
+
+
+def _is_native(value: object) -> bool:
+    return type(value).__module__ not in ("builtins", "numpy", "torch") and not has_no_native_fields(type(value))
+
+
 def _import(module: str, name: str) -> Any:
     return getattr(import_module(module), name)
+
+
+LOOKUPS = (getattr, _import, running_shell, pkgutil.resolve_name)  # of objects that travel by name

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 
@@ -14,9 +15,24 @@ class Supplied:
     def __reduce__(self) -> str:
         return self._name
 
+    def __call__(self, *_: object) -> NoReturn:
+        raise TypeError("Only the reader's own object can be called.")
+
 
 MEMORY = Supplied("MEMORY")
 NAMESPACE = Supplied("NAMESPACE")
+EFFECT = Supplied("EFFECT")  # calls its first argument with the others, unless the reader only wants the values
+DEFINED = Supplied("DEFINED")  # where the reader finds the functions and classes that both sides made
+
+
+class Step:
+    """Pickled as whatever `reduce` gives when its turn comes."""
+
+    def __init__(self, reduce: Callable[[], Any]) -> None:
+        self._reduce = reduce
+
+    def __reduce__(self) -> Any:
+        return self._reduce()
 
 
 class Refusal(Exception):
@@ -38,6 +54,10 @@ class Unreturned:
 
     def __bool__(self) -> NoReturn:
         raise TypeError(f"This was {self._description}, which couldn't come back from the ranks.")
+
+
+def is_empty_stand_in(value: object) -> bool:
+    return type(value) is Unreturned and vars(value).keys() == {"_description", "_text"}
 
 
 def describe(value: object) -> str:

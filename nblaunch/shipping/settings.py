@@ -23,6 +23,7 @@ class _Setting(NamedTuple):
     module: str
     read: Callable[[Any], Any]
     write: Callable[[Any, Any], object]
+    is_early: bool = False  # values are loaded by it
 
 
 def _attribute(module: str, path: str) -> _Setting:
@@ -119,6 +120,21 @@ def _read_print_options(_: object) -> dict[str, Any]:
     return {name: value for name, value in np.get_printoptions().items() if name not in ("formatter", "override_repr")}
 
 
+def _read_jax_options(jax: Any) -> dict[str, Any]:
+    return {name: value for name, value in jax.config.values.items() if type(value) in (bool, int, float, str)}
+
+
+def _write_jax_options(jax: Any, options: dict[str, Any]) -> None:
+    for name, value in options.items() - _read_jax_options(jax).items():
+        if name in jax.config.values:
+            jax.config.update(name, value)
+
+
+def _count_hooks_from(hooks: Any, next_id: int) -> None:
+    """Or a new hook would take the place of a shipped one."""
+    hooks.RemovableHandle.next_id = max(hooks.RemovableHandle.next_id, next_id)
+
+
 _SETTINGS = (
     _functions("torch", "get_default_dtype", "set_default_dtype"),
     _functions("torch", "get_float32_matmul_precision", "set_float32_matmul_precision"),
@@ -153,6 +169,17 @@ _SETTINGS = (
     ),
     _functions("sklearn", "get_config", "set_config"),
     _Setting("matplotlib", _read_plot_style, lambda matplotlib, style: dict.update(matplotlib.rcParams, style)),
+    _Setting("torch.utils.hooks", lambda hooks: hooks.RemovableHandle.next_id, _count_hooks_from, is_early=True),
+    _Setting("jax", _read_jax_options, _write_jax_options, is_early=True),
+    _functions("keras.config", "floatx", "set_floatx")._replace(is_early=True),
+    _Setting(
+        "keras.config", lambda config: config.dtype_policy().name, lambda config, name: config.set_dtype_policy(name)
+    ),
+    _Setting(
+        "datasets",
+        lambda datasets: hasattr(datasets, "is_caching_enabled") and datasets.is_caching_enabled(),
+        lambda datasets, is_on: datasets.enable_caching() if is_on else datasets.disable_caching(),
+    ),
     _Setting("logging", _read_log_levels, _write_log_levels),
     _Setting("warnings", _read_warning_filters, _write_warning_filters),
 )
@@ -169,11 +196,24 @@ def read_settings() -> dict[int, Any]:
     return {index: _read(setting) for index, setting in enumerate(_SETTINGS) if setting.module in sys.modules}
 
 
-def apply_settings(values: dict[int, Any]) -> None:
+def read_numeric_settings() -> dict[str, Any]:
+    """Those that change what code computes, by a name for the user. A library's is left out at its default."""
+    found = {"torch's default dtype": str(torch.get_default_dtype())}
+    if (jax := sys.modules.get("jax")) and jax.config.jax_enable_x64:
+        found["JAX's precision"] = "x64"
+    if (keras := sys.modules.get("keras.config")) and (policy := keras.dtype_policy().name) != "float32":
+        found["Keras's dtype policy"] = policy
+    with contextlib.suppress(RuntimeError):
+        found["torch's matmul precision"] = torch.get_float32_matmul_precision()
+    return found
+
+
+def apply_settings(values: dict[int, Any], only_early: bool = False) -> None:
     """Libraries that the rank hasn't imported are left alone."""
     for index, value in values.items():
         setting = _SETTINGS[index]
-        if value is not None and setting.module in sys.modules and _read(setting) != value:
+        is_due = value is not None and (setting.is_early or not only_early)
+        if is_due and setting.module in sys.modules and _read(setting) != value:
             setting.write(sys.modules[setting.module], value)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -9,8 +10,15 @@ from typing import Any, NamedTuple
 from nblaunch.events import Parcel
 from nblaunch.shipping import reloads
 from nblaunch.shipping.changes import Change
+from nblaunch.shipping.memory import Extent
 from nblaunch.shipping.randomness import RandomState
+from nblaunch.shipping.setup_cells import SetupCell
 from nblaunch.shipping.work import Work
+
+IN_ANOTHER_FORM = (
+    "The kept ranks hold those weights in another form, sharded or on a TPU. "
+    "Do this in a %%distributed cell, or run `%distributed stop` first."
+)
 
 
 @dataclass
@@ -26,8 +34,8 @@ class Needs:
     deleted: set[str] = field(default_factory=set)
 
 
-class Ambience(NamedTuple):
-    """The part of a shipment that holds no object of the user's."""
+class Preamble(NamedTuple):
+    """The part of a shipment that holds no object of the user's, and is loaded first."""
 
     sources: dict[str, list[str]]
     imports: list[str]
@@ -38,21 +46,34 @@ class Ambience(NamedTuple):
     deleted: list[str]
     delivered: list[str]
     dropped: list[str]
+    released: set[int]
 
 
-@dataclass
+@dataclass(frozen=True)
+class ProcessState:
+    """What ranks have of the notebook besides its variables."""
+
+    extras: dict[str, Any] = field(default_factory=dict)  # patches, handlers and the like, by label
+    settings: dict[int, Any] = field(default_factory=dict)
+    random_state: bytes = b""  # a digest
+    versions: dict[str, reloads.Version] = field(default_factory=dict)
+    setup_cells: tuple[SetupCell, ...] = ()
+
+
+@dataclass(frozen=True)
 class Earlier:
-    """What kept ranks already have, and what the notebook has changed of it."""
+    """What kept ranks already have, and what the notebook has done to it since."""
 
     first_number: int = 0
     numbers: dict[int, int] = field(default_factory=dict)
     names: set[str] = field(default_factory=set)
-    extras: dict[str, Any] = field(default_factory=dict)
-    settings: dict[int, Any] = field(default_factory=dict)
-    random_state: bytes = b""
-    versions: dict[str, reloads.Version] = field(default_factory=dict)
+    process: ProcessState = field(default_factory=ProcessState)
+    holder_of: Callable[[Extent], tuple[Any, int] | None] = lambda _: None
     changes: list[Change] = field(default_factory=list)
     dropped: list[str] = field(default_factory=list)
+    released: set[int] = field(default_factory=set)  # the numbers of objects that the notebook no longer has
+    vacated: list[Any] = field(default_factory=list)  # see Snapshot.vacated
+    stood_in_for: set[int] = field(default_factory=set)  # by id, tensors that the ranks hold in another form
 
 
 @dataclass
@@ -60,17 +81,17 @@ class Shipment:
     parcel: Parcel
     namespace: dict[str, Any]
     work: Work
-    roots: dict[str, Any]
-    largest: str
-    notes: list[str]
-    variables: dict[str, Any]
-    names_read: set[str]
-    extras: dict[str, Any]
-    modules: set[str]
-    _first_number: int
-    _memo: dict[int, tuple[int, Any]]
+    largest: str = ""
+    notes: list[str] = field(default_factory=list)
+    variables: dict[str, Any] = field(default_factory=dict)
+    names_read: set[str] = field(default_factory=set)
+    modules: set[str] = field(default_factory=set)
+    process: ProcessState = field(default_factory=ProcessState)
+    module_data: set[str] = field(default_factory=set)  # the labels of extras that are constants of own modules
+    first_number: int = 0
+    memo: dict[int, tuple[int, Any]] = field(default_factory=dict)
 
     @cached_property
     def objects(self) -> dict[int, Any]:
         """Everything that was sent, by the number that the ranks know it by."""
-        return {self._first_number + index: value for index, value in self._memo.values()}
+        return {self.first_number + index: value for index, value in self.memo.values()}

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import sys
 from collections.abc import Callable
-from types import CodeType
+from types import CodeType, MethodType
 from typing import Any, NamedTuple
 
 CONTEXT_NAMES = ("rank", "local_rank", "world_size", "device")
@@ -27,6 +28,17 @@ class Call(NamedTuple):
     def arguments(self) -> dict[str, Any]:
         return dict(zip(self.argument_names, (*self.args, *self.kwargs.values()), strict=True))
 
+    def inputs(self) -> dict[str, Any]:
+        """By a name for messages, all that the call holds."""
+        inputs, function = self.arguments(), self.function
+        while isinstance(function, functools.partial):
+            inputs.update({f"args[{index}]": each for index, each in enumerate(function.args)}, **function.keywords)
+            function = function.func
+        if isinstance(function, MethodType):
+            inputs["self"], function = function.__self__, function.__func__
+        items = {} if self.folds is None else {"folds": self.folds}
+        return {**inputs, **items, getattr(function, "__name__", "self"): function}
+
 
 class Cell(NamedTuple):
     statements: CodeType
@@ -36,7 +48,7 @@ class Cell(NamedTuple):
     out: tuple[str, ...] | None
     gather: tuple[str, ...]
     folds: range | None = None
-    skipped: frozenset[str] = frozenset()  # names that aren't to come back
+    temporaries: frozenset[str] = frozenset()  # names that only hold a loop's latest turn
 
     def run(self, namespace: dict[str, Any], rank: int, fold: int) -> Any:
         _evaluate(self.statements, namespace)
@@ -46,7 +58,15 @@ class Cell(NamedTuple):
         return [code for code in (self.statements, self.last_expression) if code]
 
 
-Work = Call | Cell
+class Fetch(NamedTuple):
+    """Kept ranks run nothing, and send these variables and the changes to these objects. None is everything."""
+
+    names: frozenset[str] | None
+    numbers: frozenset[int] = frozenset()
+    folds: None = None
+
+
+Work = Call | Cell | Fetch
 
 
 def _evaluate(code: CodeType, namespace: dict[str, Any]) -> Any:

@@ -164,8 +164,9 @@ def _refuse_iterable(dataset: object) -> None:
 
 def split(items: Any) -> Any:
     """This rank's contiguous block of a sequence, dataset or loader. gather() in rank order restores the whole."""
-    if context.world_size() == 1:
+    if (me := context.current()) is None or me.world_size == 1:
         return items
+    me.has_split = True
     if isinstance(items, data.DataLoader):
         plain = items.plain if isinstance(items, PreparedLoader) else items
         _refuse_iterable(plain.dataset)

@@ -6,9 +6,9 @@ Shards travel by way of the notebook, not the process group, which an error or a
 from __future__ import annotations
 
 import contextlib
-import sys
-from collections.abc import Iterable, Iterator
-from itertools import chain
+import functools
+import re
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -17,21 +17,43 @@ from torch.optim import Optimizer
 
 from nblaunch.errors import PeerLeft
 from nblaunch.ranks import collectives, context
+from nblaunch.shipping.arrays import gradient
 from nblaunch.shipping.rules import kind
 from nblaunch.training.normalization import SharedStatistics
 from nblaunch.training.parameters import Slot
 
-_SPLITTERS = ("torch_xla", "torch.distributed.fsdp", "torch.distributed.optim")
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks")
 _HOOK_FLAGS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_load_state_dict_post_hooks")
+_SHARDERS = ("torch.distributed.fsdp", "torch.distributed.tensor")
+_SHARDERS_MARK = re.compile("_is_fsdp_managed_module|_fsdp_use_orig_params|__composable_api|_distribute_module_applied")
+_JOINABLE_PLACEMENT = re.compile(r"S\(\d+\)|R|P|P\(sum\)")  # a shard, a replica, or a term of a sum
+
+
+def _is_distributed(value: object) -> bool:
+    return kind(type(value)) == "torch.DTensor"
 
 
 def _is_shard(value: Any) -> bool:
-    if kind(type(value)) != "torch.DTensor":
+    """Whether the ranks' parts of it can be joined."""
+    if not _is_distributed(value) or value.device_mesh.mesh.tolist() != list(range(context.world_size())):
         return False
-    return [str(placement) for placement in value.placements] == [
-        "S(0)"
-    ] and value.device_mesh.size() == context.world_size()
+    return _JOINABLE_PLACEMENT.fullmatch(str(value.placements[0])) is not None
+
+
+def _joined(shard: Any, parts: list[torch.Tensor]) -> torch.Tensor:
+    (placement,) = shard.placements
+    if placement.is_shard():
+        return torch.cat([part for part in parts if part.numel()] or parts, placement.dim)
+    return parts[0] if placement.is_replicate() else functools.reduce(torch.add, parts)
+
+
+def _is_sharded(tensor: torch.Tensor) -> bool:
+    return _is_distributed(tensor) or hasattr(tensor, "_fsdp_flattened")
+
+
+def is_stand_in(tensor: torch.Tensor) -> bool:
+    """FSDP, tensor parallelism and XLA train new objects, and leave the model's own parameters as they were."""
+    return _is_sharded(tensor) or tensor.device.type == "xla"
 
 
 def _is_zero(optimizer: object) -> bool:
@@ -39,24 +61,70 @@ def _is_zero(optimizer: object) -> bool:
 
 
 def slots_of(objects: Iterable[object]) -> dict[Slot, nn.Parameter]:
-    """Taken on arrival, it says which parameter of the notebook's a later stand-in stands for."""
     modules = (each for each in objects if isinstance(each, nn.Module))
     return {(module, name): each for module in modules for name, each in module._parameters.items() if each is not None}
 
 
-class _Training:
-    """The models and optimizers within reach, in an order that is the same on every rank."""
+def parts_of(owners: Iterable[nn.Module | Optimizer]) -> Iterator[object]:
+    """All that training changes in these. An optimizer's parameters aren't its own."""
+    for each in owners:
+        if isinstance(each, Optimizer):
+            states = list(each.state.values())
+            yield from (each, each.state, *states, *(value for state in states for value in state.values()))
+            yield from (part for group in each.param_groups for part in (group, group["params"]))
+        else:
+            tables = [vars(each).get(name) for name in _module_tables()]
+            yield from (each, *tables, *(part for tensor in _tensors_of(each) for part in (tensor, gradient(tensor))))
 
-    def __init__(self, objects: Iterable[object]) -> None:
-        found = [each for each in objects if isinstance(each, (nn.Module, Optimizer))]
-        roots = [each for each in found if isinstance(each, nn.Module)]
+
+@functools.cache
+def _module_tables() -> list[str]:
+    return [name for name, value in vars(nn.Module()).items() if isinstance(value, (dict, set))]
+
+
+def _tensors_of(owner: nn.Module | Optimizer) -> list[torch.Tensor]:
+    if isinstance(owner, Optimizer):
+        return _parameters_of(owner)
+    return [*owner.parameters(recurse=False), *owner.buffers(recurse=False)]
+
+
+class Training:
+    """The models and optimizers among some objects, in an order that is the same on every rank."""
+
+    def __init__(self, objects: Iterable[Any]) -> None:
+        # An object whose constructor failed has no tables.
+        found = [each for each in objects if issubclass(type(each), (nn.Module, Optimizer))]
+        roots = [each for each in found if isinstance(each, nn.Module) and hasattr(each, "_parameters")]
         self.modules = list({id(module): module for root in roots for module in root.modules()}.values())
-        optimizers = [vars(each).get("sharded", each) for each in found if isinstance(each, Optimizer)]
+        self._given = [each for each in found if isinstance(each, Optimizer) and hasattr(each, "param_groups")]
+        optimizers = (vars(each).get("sharded", each) for each in self._given)
         self.optimizers: list[Any] = list({id(each): each for each in optimizers}.values())
-        for module in self.modules:
-            if hasattr(type(module), "reshard"):  # FSDP leaves a root unsharded after a forward pass
-                module.reshard()  # type: ignore[operator]
-        self.slots = slots_of(self.modules)
+
+    @functools.cached_property
+    def slots(self) -> dict[Slot, nn.Parameter]:
+        return slots_of(self.modules)
+
+    def _holding(self, is_sought: Callable[[torch.Tensor], bool]) -> list[Any]:
+        """The modules that have such a tensor at any depth, with their other layers, and the optimizers of one."""
+        owners: list[Any] = [*self.modules, *self._given]
+        holders = {id(each) for each in owners if any(map(is_sought, _tensors_of(each)))}
+        models = [each for each in self.modules if holders and not holders.isdisjoint(map(id, each.modules()))]
+        layers = {id(layer): layer for model in models for layer in model.modules()}
+        return [*layers.values(), *(each for each in self._given if id(each) in holders or "sharded" in vars(each))]
+
+    def sharded(self) -> list[Any]:
+        return self._holding(_is_sharded)
+
+    def stand_ins(self) -> list[Any]:
+        return self._holding(is_stand_in)
+
+    def replicated(self, prepared: Iterable[nn.Module]) -> list[Any]:
+        """Those of which the ranks hold replicas or shards, so that one rank can speak for all."""
+        wrapped = (each for each in self.modules if isinstance(each, nn.parallel.DistributedDataParallel))
+        layers = [layer for model in (*prepared, *wrapped) for layer in model.modules()]
+        parameters = {id(each) for layer in layers for each in layer.parameters(recurse=False)}
+        optimizers = (each for each in self._given if not parameters.isdisjoint(map(id, _parameters_of(each))))
+        return [*layers, *optimizers, *self.stand_ins()]
 
     def shards(self) -> list[Any]:
         parameters = list(dict.fromkeys(self.slots.values()))
@@ -100,17 +168,11 @@ def _refill(mapping: Any, items: dict[Any, Any]) -> None:
 
 
 @contextlib.contextmanager
-def plain_and_whole(
-    objects: Iterable[object], originals: dict[Slot, nn.Parameter], needed: bool, wanted: bool
-) -> Iterator[None]:
+def plain_and_whole(training: Training, originals: dict[Slot, nn.Parameter], needed: bool) -> Iterator[None]:
     """Every rank enters. Those that have something to send back get the others' shards."""
-    if not wanted:
-        yield
-        return
-    me = context.current()
-    assert me
-    could_be_split = me.prepared_models or any(name in sys.modules for name in _SPLITTERS)
-    training = _Training(chain(me.prepared_models, objects) if could_be_split else ())
+    for module in training.modules:
+        if hasattr(type(module), "reshard"):  # FSDP leaves a root unsharded after a forward pass
+            module.reshard()  # type: ignore[operator]
     own = training.own_part()
     if any(own):
         collectives.deposit(own)
@@ -129,14 +191,14 @@ def plain_and_whole(
         yield
 
 
-def _join(training: _Training, parts: list[Any], originals: dict[Slot, nn.Parameter], edits: _Edits) -> None:
+def _join(training: Training, parts: list[Any], originals: dict[Slot, nn.Parameter], edits: _Edits) -> None:
     whole = {
-        shard: torch.cat([tensors[index] for tensors, _ in parts]) for index, shard in enumerate(training.shards())
+        shard: _joined(shard, [tensors[index] for tensors, _ in parts]) for index, shard in enumerate(training.shards())
     }
     successors: dict[torch.Tensor, nn.Parameter] = {}
     for slot, parameter in training.slots.items():
         if parameter not in successors and (parameter in whole or parameter.device.type == "xla"):
-            successors[parameter] = _plain_parameter(parameter, originals.get(slot), whole)
+            successors[parameter] = originals[slot] = _plain_parameter(parameter, originals.get(slot), whole)
     for module in training.modules:
         _make_plain(module, successors, edits)
     for index, sharded in enumerate(filter(_is_zero, training.optimizers)):
@@ -168,23 +230,23 @@ def _make_plain(module: nn.Module, successors: dict[Any, nn.Parameter], edits: _
         edits.set_items(
             module._parameters, {name: successors.get(each, each) for name, each in module._parameters.items()}
         )
-    if any(kind(type(each)) == "torch.DTensor" for each in module._parameters.values()):
+    if any(map(_is_distributed, _tensors_of(module))):
         return  # sharded in a way that we can't join, and so it stays behind
     if kind(type(module).__bases__[0]) == "torch.FSDPModule":
         edits.set_class(module, type(module).__bases__[1])
     if isinstance(module, SharedStatistics):
         edits.set_class(module, module.plain)
-    if marks := [name for name in vars(module) if "fsdp" in name or "__composable_api" in name]:
+    if marks := list(filter(_SHARDERS_MARK.search, vars(module))):
         edits.set_items(vars(module), {name: value for name, value in vars(module).items() if name not in marks})
-        tables = [vars(module)[name] for name in (*_HOOK_TABLES, *_HOOK_FLAGS)]
-        fsdps = {
-            key
-            for table in tables
-            for key, hook in table.items()
-            if "fsdp" in str(getattr(getattr(hook, "hook", hook), "__module__", ""))
-        }
-        for table in tables:
-            edits.set_items(table, {key: hook for key, hook in table.items() if key not in fsdps})
+    tables = [vars(module)[name] for name in (*_HOOK_TABLES, *_HOOK_FLAGS)]
+    added = {
+        key
+        for table in tables
+        for key, hook in table.items()
+        if str(getattr(getattr(hook, "hook", hook), "__module__", "")).startswith(_SHARDERS)
+    }
+    for table in tables if added else ():
+        edits.set_items(table, {key: hook for key, hook in table.items() if key not in added})
 
 
 def _consolidate(sharded: Any, states_by_rank: list[list[Any]], edits: _Edits) -> None:

@@ -20,12 +20,10 @@ from nblaunch.ranks import context
 from nblaunch.ranks.group import DefaultGroup
 from nblaunch.ranks.link import Link
 from nblaunch.worker import process
-from nblaunch.worker.holdings import Holdings
 from nblaunch.worker.prompts import route_prompts_to_notebook
 from nblaunch.worker.rehearsal import rehearse
-from nblaunch.worker.task import report_error, run_task
+from nblaunch.worker.task import Worker, report_error
 from nblaunch.worker.threads import limit_threads
-from nblaunch.worker.usage import UsageReporter
 
 
 class CheckIn(NamedTuple):
@@ -51,13 +49,13 @@ class _Process:
 def live(rank: int, group: Group, door: socket.socket, device: torch.device, ranks_in_process: int = 1) -> None:
     me = _check_in(rank, group, door, device, threaded=ranks_in_process > 1)
     try:
-        holdings, usage = Holdings(me), UsageReporter(me)
+        worker = Worker(me, group.interactive)
         _get_ready(me, group, ranks_in_process)
         task = _next_task(me)
         _take_device(me, group)
-        run_task(task, me, holdings, usage, interactive=group.interactive)
+        worker.run(task)
         while task.stays:
-            run_task(task := _next_task(me), me, holdings, usage, interactive=group.interactive)
+            worker.run(task := _next_task(me))
     except EOFError:  # the notebook had no task for us
         pass
     except BaseException as error:

@@ -23,6 +23,7 @@ from nblaunch.events import Group
 from nblaunch.modules import file_of
 from nblaunch.ranks import context
 from nblaunch.ranks.link import listen_for_interrupts
+from nblaunch.worker.imports import find_off_the_path, send_definitions_to_children
 
 # Ignored by default, and no training library claims it.
 STACK_SIGNAL = signal.SIGURG
@@ -32,9 +33,14 @@ _THREAD_PATIENCE_S = 3
 inherited_exit_hooks: list[Callable[[], object]] = []
 
 
+def die_with_starter() -> None:
+    if starter := multiprocessing.parent_process():
+        system.die_with_parent(starter.pid or 0)
+
+
 def adopt_surroundings(group: Group) -> None:
     os.setpgid(0, 0)  # so that one signal reaches the rank and all that it starts
-    system.die_with_parent()
+    die_with_starter()
     system.volunteer_for_oom_kill()
     listen_for_interrupts()
     for name in os.environ.keys() - group.environment.keys():
@@ -47,8 +53,9 @@ def adopt_surroundings(group: Group) -> None:
     for name, file in group.own_modules.items():
         if file_of(sys.modules.get(name)) not in (None, file):  # a library, which the user's file hides
             del sys.modules[name]
-    # Only a fork gives loader workers the notebook's classes.
-    multiprocessing.set_start_method("fork" if sys.platform == "linux" else None, force=True)
+    find_off_the_path(group.own_modules)
+    multiprocessing.set_start_method("fork" if sys.platform == "linux" else None, force=True)  # it is the quickest
+    send_definitions_to_children()
     _reset_exit_hooks()
 
 

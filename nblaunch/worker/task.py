@@ -14,9 +14,14 @@ from nblaunch import events
 from nblaunch.ranks.context import Context
 from nblaunch.ranks.traces import is_lost_peer, trace_of
 from nblaunch.shipping.randomness import start_from
-from nblaunch.worker.holdings import Holdings
+from nblaunch.shipping.work import Cell, Fetch
+from nblaunch.shipping.workspace import Workspace
+from nblaunch.system import watching_environment
+from nblaunch.worker.fold_inputs import FoldInputs
+from nblaunch.worker.imports import find_off_the_path
 from nblaunch.worker.prompts import post_mortem
 from nblaunch.worker.recovery import recover
+from nblaunch.worker.replying import Replier
 from nblaunch.worker.usage import UsageReporter
 
 
@@ -27,47 +32,81 @@ class _Outcome:
     error: BaseException | None = None
 
 
-def run_task(
-    task: events.Task, context: Context, holdings: Holdings, usage: UsageReporter, *, interactive: bool
-) -> None:
-    link = context.link
-    usage.start()
-    context.spill_folder = task.spill_folder
-    link.tell(events.Started())
-    outcome = _run(task, context, holdings)
-    if outcome.error and not isinstance(outcome.error, KeyboardInterrupt):
-        report_error(outcome.error, context, debug=task.debug)
-    if interactive:
-        sys.modules["nblaunch.worker.shell"].end_cell()
-    usage.stop()
-    link.tell(events.CodeEnded(interrupted=isinstance(outcome.error, KeyboardInterrupt)))
-    if outcome.error and context.default_group:
-        context.default_group.release_peers()
-    reply = holdings.reply(task, outcome.value, outcome.error) if outcome.arrived else None
-    with reply.file if reply else contextlib.nullcontext():
-        link.tell(events.Replied(reply))
+class Worker:
+    """One for each rank, over all of its tasks."""
 
+    def __init__(self, context: Context, interactive: bool) -> None:
+        self._context, self._interactive, self._usage = context, interactive, UsageReporter(context)
+        self._workspace = Workspace(context.namespace, context.device, context.reports)
+        self._replier = Replier(context, self._workspace)
 
-def _run(task: events.Task, context: Context, holdings: Holdings) -> _Outcome:
-    outcome = _Outcome()
-    try:
-        # Kept ranks must all take what is sent, or they would no longer agree on what they have.
-        with contextlib.nullcontext() if task.stay else context.link.interruptible():
+    def run(self, task: events.Task) -> None:
+        context, link = self._context, self._context.link
+        self._usage.start()
+        context.spill_folder = task.spill_folder
+        link.tell(events.Started())
+        inputs = FoldInputs() if task.is_saved else None
+        with watching_environment(inputs.note_read) if inputs else contextlib.nullcontext():
+            outcome = self._run(task)
+        if outcome.error and not isinstance(outcome.error, KeyboardInterrupt):
+            report_error(outcome.error, context, debug=task.debug)
+        if self._interactive:
+            sys.modules["nblaunch.worker.shell"].end_cell()
+        self._usage.stop()
+        link.tell(events.CodeEnded(interrupted=isinstance(outcome.error, KeyboardInterrupt)))
+        if outcome.error and task.runs_code and context.default_group:
+            context.default_group.release_peers()
+        replied = self._reply(task, outcome, inputs) if outcome.arrived else events.Replied(None)
+        with replied.reply.file if replied.reply else contextlib.nullcontext():
+            link.tell(replied)
+
+    def _run(self, task: events.Task) -> _Outcome:
+        context, outcome = self._context, _Outcome()
+        try:
+            # Kept ranks must all take what is sent, or they would no longer agree on what they have.
+            with contextlib.nullcontext() if task.stay else context.link.interruptible():
+                self._receive(task)
+                outcome.arrived = True
+            if isinstance(work := self._workspace.work, Fetch):
+                return outcome
+            with context.link.interruptible():
+                outcome.value = work.run(context.namespace, context.rank, task.fold)
+                if context.device.type == "cuda":
+                    torch.cuda.synchronize()  # queued kernels may yet fail, and peers may need them
+        except SystemExit as exit:
+            outcome.error = exit if exit.code else None
+        except BaseException as error:
+            outcome.error = error
+        return outcome
+
+    def _receive(self, task: events.Task) -> None:
+        me, workspace = self._context, self._workspace
+        with task.shipment.file:
             if task.stay:
-                _catch_up(task.stay, context)
-            arrival = holdings.take(task)
-            if arrival.random_state:
-                start_from(arrival.random_state, context.device)
-            outcome.arrived = True
-        with context.link.interruptible():
-            outcome.value = arrival.work.run(context.namespace, context.rank, task.fold)
-            if context.device.type == "cuda" and not (task.stay and task.stay.last):
-                torch.cuda.synchronize()  # queued kernels may yet fail, and peers may need them
-    except SystemExit as exit:
-        outcome.error = exit if exit.code else None
-    except BaseException as error:
-        outcome.error = error
-    return outcome
+                workspace.confirm(task.stay.was_taken)
+                _catch_up(task.stay, me)
+            random_state = workspace.receive(task.shipment, task.stays)
+        self._replier.note_parameters()
+        if random_state:
+            start_from(random_state, me.device)
+        if isinstance(cell := workspace.work, Cell):
+            values = {
+                "rank": me.rank,
+                "local_rank": me.local_rank,
+                "world_size": me.world_size,
+                "device": me.device.type if cell.device_as_text else me.device,
+                "fold": task.fold,
+            }
+            workspace.provide({name: values[name] for name in cell.context_names})
+
+    def _reply(self, task: events.Task, outcome: _Outcome, inputs: FoldInputs | None) -> events.Replied:
+        unsent = None
+        try:
+            unsent = self._replier.unsent() if task.stays else None
+            return events.Replied(self._replier.reply(task, outcome.value, outcome.error, inputs), unsent)
+        except Exception as error:  # a full disk, say, which must not cost a kept rank what it holds
+            report_error(error, self._context)
+            return events.Replied(None, unsent)
 
 
 def _catch_up(stay: events.Stay, context: Context) -> None:
@@ -79,6 +118,7 @@ def _catch_up(stay: events.Stay, context: Context) -> None:
     if stay.folder:
         os.chdir(stay.folder)
     sys.path += [entry for entry in stay.import_path if entry not in sys.path]
+    find_off_the_path(stay.own_modules)
     if stay.regroup:
         recover(context)
 

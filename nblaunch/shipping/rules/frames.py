@@ -11,7 +11,7 @@ from typing import Any
 import cloudpickle
 
 from nblaunch.shipping.definitions import is_importable
-from nblaunch.shipping.rules.tables import EITHER_WAY, rule
+from nblaunch.shipping.rules.tables import EITHER_WAY, kind, rule
 
 
 @rule(EITHER_WAY, "pandas.NDFrame")
@@ -30,10 +30,18 @@ class _SealingPickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file, 5, add_buffer)
         self.outside: list[object] = []
 
-    def reducer_override(self, value: object) -> Any:
+    def reducer_override(self, value: Any) -> Any:
         if isinstance(value, (type, FunctionType)) and not is_importable(value):
             self.outside.append(value)
             return _outside, (len(self.outside) - 1,)
+        if any(kind(base) == "pandas.NDArrayBacked" for base in type(value).__mro__):
+            make, arguments, state = value.__reduce__()
+            if type(state) is tuple and type(state[-1]) is dict:  # or merely reading a frame would look like a change
+                return (
+                    make,
+                    arguments,
+                    (*state[:-1], {name: each for name, each in state[-1].items() if name != "_cache"}),
+                )
         return NotImplemented
 
 

@@ -2,11 +2,29 @@
 
 from __future__ import annotations
 
+import json
+import os
+import pkgutil
+import sys
+from collections.abc import Container
 from importlib import import_module
 from typing import Any
 
 from nblaunch.shipping.placeholders import Refusal, Unreturned, describe
-from nblaunch.shipping.rules.tables import TO_NOTEBOOK, TO_RANKS, TO_SEVERAL_RANKS, refuse, rule, same
+from nblaunch.shipping.rules.python import append_from_now_on
+from nblaunch.shipping.rules.tables import (
+    EITHER_WAY,
+    TO_NOTEBOOK,
+    TO_RANKS,
+    TO_SEVERAL_RANKS,
+    by_attributes,
+    kind,
+    refuse,
+    rule,
+    same,
+)
+
+LOGURU_CORE = "loguru:logger._core"
 
 
 @rule(TO_RANKS, "tqdm.tqdm")
@@ -26,6 +44,63 @@ def _new_bar(iterable: Any, options: dict[str, Any]) -> Any:
 @rule(TO_RANKS, "kaggle_secrets.UserSecretsClient")
 def _secrets_client(_: object) -> Any:
     raise Refusal("Secrets need the kernel. Read them in the notebook, and pass them with env={...} (--env).")
+
+
+@rule(EITHER_WAY, "loguru.Core")
+def _loguru_core(core: object) -> Any:
+    is_the_process_own = core is pkgutil.resolve_name(LOGURU_CORE)
+    return (pkgutil.resolve_name, (LOGURU_CORE,)) if is_the_process_own else NotImplemented
+
+
+@rule(TO_RANKS, "loguru.Handler")
+def _loguru_handler(handler: Any) -> Any:
+    # With enqueue=True it would hand its lines to a thread of the notebook's.
+    state = {name: None if name.startswith("_confirmation") else each for name, each in handler.__getstate__().items()}
+    return (
+        by_attributes(handler)[0],
+        (type(handler),),
+        {**state, "_enqueue": False, "_queue": None, "_sink": handler._sink},
+    )
+
+
+@rule(TO_RANKS, "loguru.FileSink")
+def _loguru_file(sink: Any) -> Any:
+    # It adds to the notebook's file, and leaves rotating and compressing that to the notebook.
+    path = sink._file_path.replace("{", "{{").replace("}", "}}") if sink._file_path else sink._path
+    if sink._file:
+        append_from_now_on(sink._file)
+    return _new_loguru_file, (type(sink), path, {**sink._kwargs, "mode": "a"})
+
+
+def _new_loguru_file(cls: type, path: str, options: dict[str, Any]) -> Any:
+    return cls(path, delay=True, **options)
+
+
+@rule(TO_NOTEBOOK, "datasets.MemoryMappedTable")
+def _mapped_table(table: Any) -> Any:
+    # Without caching, map() writes to a folder that goes when the rank does.
+    datasets = sys.modules["datasets"]
+    is_temporary = os.path.basename(os.path.dirname(table.path)).startswith(datasets.config.TEMP_CACHE_DIR_PREFIX)
+    return (datasets.table.InMemoryTable, (table.table,)) if is_temporary else NotImplemented
+
+
+@rule(EITHER_WAY, "accelerate.ConvertOutputsToFp32")
+def _mixed_precision_forward(wrapper: object) -> Any:
+    return by_attributes(wrapper)
+
+
+def is_same_tokenizer(tokenizer: Any, state: Any) -> bool:
+    """But for padding and truncation, which Transformers sets at each call."""
+    if kind(type(tokenizer)) != "tokenizers.Tokenizer" or type(state) is not bytes:
+        return False
+    one, other = ({**json.loads(each), "padding": 0, "truncation": 0} for each in (tokenizer.__getstate__(), state))
+    return one == other
+
+
+def added_by_preparing(attributes: Container[str]) -> frozenset[str]:
+    """Those of a model's attributes that Accelerate put there, and that the plain model is without."""
+    wrapper = ("forward", "_original_forward") if "_original_forward" in attributes else ()
+    return frozenset(name for name in (*wrapper, "_is_accelerate_prepared") if name in attributes)
 
 
 _TRAINERS = ("transformers.Trainer", "lightning.Trainer", "pytorch_lightning.Trainer")

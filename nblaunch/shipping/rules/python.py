@@ -17,7 +17,7 @@ from typing import Any
 from nblaunch.modules import running_shell
 from nblaunch.shipping.definitions import is_importable
 from nblaunch.shipping.placeholders import Refusal
-from nblaunch.shipping.rules.tables import EITHER_WAY, TO_RANKS, by_attributes, refuse, rule
+from nblaunch.shipping.rules.tables import CREATE_IT_THERE, EITHER_WAY, TO_RANKS, by_attributes, refuse, rule
 
 refuse(
     EITHER_WAY,
@@ -31,7 +31,7 @@ refuse(
 )
 refuse(
     EITHER_WAY,
-    "Create it inside the launched code.",
+    CREATE_IT_THERE,
     *("threading.Thread", "threading.Event", "subprocess.Popen", "concurrent.Executor", "multiprocessing.Pool"),
     *("multiprocessing.BaseProcess", "multiprocessing._ConnectionBase", "ipywidgets.Widget"),
     *("tempfile._TemporaryFileWrapper", "torch.SummaryWriter", "torch.ProcessGroup", "torch.DeviceMesh"),
@@ -130,9 +130,14 @@ def _handler(handler: logging.Handler) -> Any:
     state = {name: value for name, value in vars(handler).items() if name != "lock"}
     if isinstance(handler, logging.FileHandler):
         state.update(stream=None, mode="a")  # reopened at the first record, without emptying the file
-        if handler.stream and not handler.stream.closed:  # and this one must not write over what the copy adds
-            fcntl.fcntl(handler.stream, fcntl.F_SETFL, fcntl.fcntl(handler.stream, fcntl.F_GETFL) | os.O_APPEND)
+        if handler.stream and not handler.stream.closed:
+            append_from_now_on(handler.stream)
     return _new_handler, (type(handler),), state
+
+
+def append_from_now_on(file: Any) -> None:
+    """The notebook must not write over what the ranks add to its log."""
+    fcntl.fcntl(file, fcntl.F_SETFL, fcntl.fcntl(file, fcntl.F_GETFL) | os.O_APPEND)
 
 
 def _new_handler(cls: type[logging.Handler]) -> logging.Handler:
@@ -153,6 +158,11 @@ def _temporary_folder(folder: object) -> Any:
 
 def process_wide_objects() -> dict[int, tuple[str, str]]:
     """By id, the module and name of objects that a copy must not replace: seeding would miss the copy."""
-    names = [("random", "_inst"), ("numpy.random.mtrand", "_rand"), ("torch", "default_generator")]
+    names = [
+        ("random", "_inst"),
+        ("numpy.random.mtrand", "_rand"),
+        ("torch", "default_generator"),
+        ("loguru", "logger"),
+    ]
     found = {id(getattr(sys.modules[module], name)): (module, name) for module, name in names if module in sys.modules}
     return {**found, id(os.environ): ("os", "environ")}

@@ -13,6 +13,7 @@ import torch
 from nblaunch.shipping.definitions import is_importable
 from nblaunch.shipping.memory import Incoming
 from nblaunch.shipping.placeholders import MEMORY, Refusal
+from nblaunch.shipping.rules.libraries import added_by_preparing
 from nblaunch.shipping.rules.tables import EITHER_WAY, TO_NOTEBOOK, TO_RANKS, by_attributes, kind, refuse, rule, same
 
 LOADER_WORKERS = "_iterator"  # where a loader keeps persistent ones
@@ -47,6 +48,39 @@ def _set_attributes(target: object, attributes: dict[str, Any]) -> None:
 def _parametrized_module(module: torch.nn.Module) -> Any:
     is_parametrized = torch.nn.utils.parametrize.is_parametrized(module)
     return by_attributes(module) if is_parametrized else NotImplemented
+
+
+@rule(TO_NOTEBOOK, "torch.Module")
+def _plain_module(module: torch.nn.Module) -> Any:
+    added, reduction = added_by_preparing(vars(module)), _parametrized_module(module)
+    if added and reduction is NotImplemented:
+        reduction = module.__reduce_ex__(5)
+    if not added or type(reduction[2]) is not dict:
+        return reduction
+    return *reduction[:2], {name: value for name, value in reduction[2].items() if name not in added}, *reduction[3:]
+
+
+@rule(EITHER_WAY, "torch.GradScaler")
+def _scaler(scaler: Any) -> Any:
+    # Its own pickling fails between step() and update(), and hides the scale from a scaler that has one already.
+    return (
+        _new_scaler,
+        (type(scaler), scaler._device, scaler.is_enabled()),
+        scaler.state_dict(),
+        None,
+        None,
+        _load_scale,
+    )
+
+
+def _new_scaler(cls: Any, device: str, enabled: bool) -> Any:
+    scaler = object.__new__(cls)
+    torch.amp.GradScaler.__init__(scaler, device, enabled=enabled)
+    return scaler
+
+
+def _load_scale(scaler: Any, state: dict[str, Any]) -> None:
+    scaler.load_state_dict(state)
 
 
 @rule(EITHER_WAY, "torch.ScriptModule", "torch.ScriptFunction")

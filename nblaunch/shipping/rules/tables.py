@@ -10,6 +10,8 @@ from nblaunch.shipping.placeholders import Refusal
 Rule = Callable[[Any], Any]
 Rules = dict[str, Rule]
 
+CREATE_IT_THERE = "Create it inside the launched code, or in a cell that starts with `%%distributed --setup`."
+
 EITHER_WAY: Rules = {}
 TO_RANKS: Rules = {}
 TO_SEVERAL_RANKS: Rules = {}

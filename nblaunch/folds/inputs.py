@@ -1,4 +1,4 @@
-"""Digests of code and data that stay the same across kernels, cell numbers and comments."""
+"""What the folds' results depend on, as digests that stay the same across kernels, cell numbers and comments."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ import hashlib
 import os
 import pickle
 from collections import OrderedDict
+from collections.abc import Iterator
+from pathlib import Path
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -15,15 +17,23 @@ import numpy as np
 import torch
 
 from nblaunch.modules import file_of, source_of
+from nblaunch.planning.group import notebook_environment
+from nblaunch.planning.options import Options
 from nblaunch.shipping import arrays, patches
 from nblaunch.shipping.definitions import CLASS_CACHES, cell_contents, is_importable
 from nblaunch.shipping.history import parse_quietly
+from nblaunch.shipping.kinds import is_frame
 from nblaunch.shipping.memory import address
 from nblaunch.shipping.pickler import Pickler
 from nblaunch.shipping.placeholders import MEMORY
-from nblaunch.shipping.settings import LoggerSetup
+from nblaunch.shipping.registries import Registration
+from nblaunch.shipping.rules import kind
+from nblaunch.shipping.settings import LoggerSetup, read_numeric_settings
 from nblaunch.shipping.shipment import Shipment
-from nblaunch.shipping.work import Call
+from nblaunch.shipping.work import Call, Fetch
+
+# The label of an input, and the how-manieth object it is in the walk over that input.
+Address = tuple[str, int]
 
 _ATOMS = (str, bytes, int, float, complex, bool, type(None))
 # They hold line numbers, addresses and caches.
@@ -35,6 +45,7 @@ class _Hasher:
         self._pickler, self._digest = pickler, hashlib.sha256()
         self._met: dict[int, int] = {}
         self._alive: list[object] = []  # so that no id is used twice
+        self.walked: list[object] = []  # in an order that is the same wherever the digest is
 
     def digest_of(self, *values: Any) -> str:
         self._feed(values)
@@ -51,6 +62,7 @@ class _Hasher:
             self._write(f"again {self._met[id(value)]}")
         else:
             self._met[id(value)] = len(self._met)
+            self.walked += [value, *_unhashed_parts(value)]
             parts = self._parts(value)
             self._write(f"{type(value).__name__} {len(parts)}")
             for part in parts:
@@ -69,12 +81,13 @@ class _Hasher:
         if isinstance(value, (bytearray, memoryview, pickle.PickleBuffer)):
             self._write("buffer", pickle.PickleBuffer(value).raw())
             return ()
-        if arrays.is_dense(value):
+        if arrays.is_dense(value) and (torch.is_tensor(value) or type(value) in (np.ndarray, np.memmap)):
             return self._array_parts(value)
         if isinstance(value, (type, FunctionType, CodeType, CellType, ModuleType)):
             return _definition_parts(value)
-        # A frame's own pickling, as ours seals it into bytes that vary from kernel to kernel.
-        reduction: Any = value.__reduce_ex__(5) if hasattr(type(value), "iloc") else self._pickler.reduction(value)
+        # Our pickling of these has bytes or addresses that vary from kernel to kernel, or came after format 1.
+        by_itself = is_frame(value) or isinstance(value, np.ndarray) or kind(type(value)) == "torch.GradScaler"
+        reduction: Any = value.__reduce_ex__(5) if by_itself else self._pickler.reduction(value)
         if isinstance(reduction, str):
             return [reduction]
         padded: list[Any] = [*reduction, None, None, None]
@@ -91,14 +104,25 @@ class _Hasher:
 
     def _array_parts(self, array: Any) -> list[Any]:
         if isinstance(array, torch.Tensor):
-            self._write("tensor", array.detach().cpu().resolve_conj().contiguous().view(-1).view(torch.uint8).numpy())
+            self._write("tensor", arrays.flat_bytes(array))
             return [str(array.dtype), tuple(array.shape), array.requires_grad]
         if (mapping := arrays.file_mapping(array)) is not None:  # it may be far larger than memory
             status = os.stat(mapping.filename or "")
             where = address(array) - address(mapping) + mapping.offset
             return [str(array.dtype), array.shape, array.strides, str(mapping.filename), where, status.st_mtime_ns]
-        self._write("array", np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+        self._write("array", arrays.flat_bytes(array))
         return [str(array.dtype), array.shape]
+
+
+def _unhashed_parts(value: Any) -> list[object]:
+    """A fold can change these too."""
+    if not issubclass(type(value), np.ndarray):
+        return []
+    return (
+        [arrays.object_base(value)]
+        if value.dtype == object
+        else [vars(value).get("_mask") if type(value).__dictoffset__ else None]
+    )
 
 
 def _definition_parts(value: Any) -> list[Any]:
@@ -138,23 +162,64 @@ def digest(pickler: Pickler, *values: Any) -> str:
     return _Hasher(pickler).digest_of(*values)
 
 
-def digests(shipment: Shipment, ranks_per_fold: int, env: dict[str, str]) -> tuple[dict[str, str], list[str]]:
-    """For each thing that the results depend on, by a name for the user; and for each fold's item."""
-    pickler, work = Pickler(shipment.namespace, lambda _: None), shipment.work
-    assert work.folds is not None
-    code = (work.function, work.args, work.kwargs) if isinstance(work, Call) else (work.codes(), work.out)
-    parts = {
-        "the code": code,
-        "the options": (ranks_per_fold, sorted(env.items())),
-        **{f"`{name}`": value for name, value in shipment.variables.items()},
-        **{label: value for label, value in shipment.extras.items() if not isinstance(value, LoggerSetup)},
-        **{
-            os.path.basename(file_of(module) or "") + f" ({module.__name__})": ast.dump(
-                parse_quietly(source_of(module))
-            )
-            for module in patches.users_modules(shipment.modules)
-        },
-    }
-    return {name: digest(pickler, value) for name, value in sorted(parts.items())}, [
-        digest(pickler, item) for item in work.folds
-    ]
+class Inputs:
+    def __init__(self, shipment: Shipment, ranks_per_fold: int, options: Options, folder: Path) -> None:
+        work, extras = shipment.work, shipment.process.extras
+        assert not isinstance(work, Fetch) and work.folds is not None
+        self.namespace, self.environment = shipment.namespace, notebook_environment(options)
+        self.pickler = Pickler(shipment.namespace, lambda _: None)
+        self._shipped = set(map(id, shipment.objects.values()))
+        self.objects: dict[Address, Any] = {}  # the shipped ones, by where another kernel will find them
+        tensors = (each for each in shipment.objects.values() if issubclass(type(each), torch.Tensor))
+        self.variables, self.gradients = shipment.variables, {id(arrays.gradient(each)) for each in tensors}
+        parts = {
+            "the code": (work.function, work.args, work.kwargs) if isinstance(work, Call) else (work.codes(), work.out),
+            "the options": (ranks_per_fold, sorted((options.env or {}).items())),
+            **{f"`{name}`": value for name, value in shipment.variables.items()},
+        }
+        sent = {label: each for label, each in extras.items() if not isinstance(each, (LoggerSetup, Registration))}
+        surroundings = {
+            **{
+                _label(module): ast.dump(parse_quietly(source_of(module)))
+                for module in patches.users_modules(shipment.modules)
+            },
+            **dict(_mapped_files(shipment)),
+            **read_numeric_settings(),
+            **{
+                label: each.entries
+                for label, each in extras.items()
+                if isinstance(each, Registration) and "loguru" not in label
+            },
+            "the working folder": os.path.relpath(".", folder),
+            "the setup cells": [(each.cell.codes(), each.read) for each in shipment.process.setup_cells],
+        }
+        self.digests = {label: self._digest(label, value) for label, value in parts.items()}
+        self.digests.update(
+            {label: self._digest_if_sent(label, each) for label, each in {**sent, **surroundings}.items()}
+        )
+        self.unknown_to_format_1 = {*surroundings, *shipment.module_data}
+        self.items = [self._digest(f"item {fold}", item) for fold, item in enumerate(work.folds)]
+
+    def _digest(self, label: str, value: Any) -> str:
+        hasher = _Hasher(self.pickler)
+        found = hasher.digest_of(value)
+        self.objects.update({(label, at): each for at, each in enumerate(hasher.walked) if id(each) in self._shipped})
+        return found
+
+    def _digest_if_sent(self, label: str, value: Any) -> str:
+        try:
+            return self._digest(label, value)
+        except Exception:  # it can't be pickled, so the folds go without it
+            return ""
+
+
+def _label(module: ModuleType) -> str:
+    return os.path.basename(file_of(module) or "") + f" ({module.__name__})"
+
+
+def _mapped_files(shipment: Shipment) -> Iterator[tuple[str, bytes]]:
+    """A write through a mapping need not change the file's time."""
+    shipped = (each for each in shipment.objects.values() if issubclass(type(each), np.ndarray))
+    mappings = {id(mapping): mapping for each in shipped if (mapping := arrays.file_mapping(each)) is not None}
+    for mapping in mappings.values():
+        yield f"the content of {mapping.filename} from byte {mapping.offset}", arrays.extent_of(mapping).digest()

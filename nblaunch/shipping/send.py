@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import pickle
 from typing import Any
 
 import cloudpickle
@@ -10,13 +11,14 @@ import cloudpickle
 from nblaunch import phrases
 from nblaunch.errors import ShippingError
 from nblaunch.shipping import repetition
-from nblaunch.shipping.changes import write_memory
-from nblaunch.shipping.packer import FollowUpPacker, Packer
+from nblaunch.shipping.changes import Kind
+from nblaunch.shipping.memory import Outgoing
+from nblaunch.shipping.packer import KeptPacker, Packer
 from nblaunch.shipping.parcel import OBJECT_GROWTH, fits_in_memory, write_parcel
 from nblaunch.shipping.pickler import Pickled
 from nblaunch.shipping.shipment import Earlier, Needs, Shipment
 from nblaunch.shipping.sizes import largest_variables
-from nblaunch.shipping.work import Call, Work
+from nblaunch.shipping.work import Call, Cell, Fetch
 from nblaunch.system import anonymous_file, collection_paused, free_memory
 
 _LARGE_BYTES = 100 * 2**20
@@ -24,9 +26,9 @@ _LARGE_BYTES = 100 * 2**20
 
 @collection_paused()
 def ship(
-    work: Work, namespace: dict[str, Any], needs: Needs, rank_count: int, earlier: Earlier | None = None
+    work: Call | Cell, namespace: dict[str, Any], needs: Needs, rank_count: int, earlier: Earlier | None = None
 ) -> Shipment:
-    packer = (FollowUpPacker if earlier else Packer)(work, namespace, needs, rank_count > 1, earlier or Earlier())
+    packer = (KeptPacker if earlier else Packer)(work, namespace, needs, rank_count > 1, earlier or Earlier())
     first_number = packer.earlier.first_number
 
     def largest() -> str:
@@ -48,24 +50,31 @@ def ship(
         # Kept ranks may have been given a prepared model by another cell.
         if rank_count > 1 and not earlier and repetition.is_repeated(work, packer.identifiers, packer.modules):
             packer.notes.append(repetition.NOTE)
-        if writes := [change for change in packer.earlier.changes if change.action is write_memory]:
+        if writes := [change for change in packer.earlier.changes if change.kind is Kind.ELEMENTS]:
+            packer.refer = packer.memory.refer  # these are the contents themselves, and no views
             pickles["writes"] = packer.pickled(writes)
-        pickles["ambience"] = Pickled(cloudpickle.dumps(packer.ambience()), [])
+        preamble, process = packer.preamble()
+        pickles["preamble"] = Pickled(cloudpickle.dumps(preamble), [])
         parcel = write_parcel(pickles, packer.memory, open_file)
-        sizes = largest() if parcel.size > _LARGE_BYTES else ""
         return Shipment(
             parcel,
             namespace,
             work,
-            packer.roots(),
-            sizes,
+            largest() if parcel.size > _LARGE_BYTES else "",
             packer.notes,
             packer.variables,
             packer.names_read,
-            packer.extras,
             packer.modules,
+            process,
+            packer.module_data,
             first_number,
             memo,
         )
     finally:
         packer.forget()
+
+
+def ship_request(fetch: Fetch, namespace: dict[str, Any], first_number: int) -> Shipment:
+    """It reads nothing of the notebook, so nothing that the notebook has become can make it fail."""
+    pickles = {"request": Pickled(pickle.dumps(fetch), [], first_number)}
+    return Shipment(write_parcel(pickles, Outgoing(), lambda *_: anonymous_file()), namespace, fetch)

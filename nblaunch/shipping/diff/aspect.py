@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import abc
 import operator
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import compress
 from typing import Any
 
 from nblaunch.shipping.changes import Change
@@ -36,7 +37,7 @@ class Aspect(abc.ABC):
 
     def __init__(self, identities: Identities) -> None:
         self._identities = identities
-        self._values: dict[int, Any] = {}
+        self.values: dict[int, Any] = {}  # by id
         self._before: dict[int, Any] = {}
 
     @abc.abstractmethod
@@ -51,17 +52,19 @@ class Aspect(abc.ABC):
     def watch(self, values: list[Any]) -> None:
         keys = list(map(id, values))
         self._before.update(zip(keys, self._remember(values), strict=True))
-        self._values.update(zip(keys, values, strict=True))
+        self.values.update(zip(keys, values, strict=True))
 
     def forget(self, keys: set[int]) -> None:
-        for key in self._values.keys() & keys:
-            del self._values[key], self._before[key]
+        for key in self.values.keys() & keys:
+            del self.values[key], self._before[key]
 
-    def changes(self, skipping: Container[int]) -> Iterator[Change]:
-        all_values, all_before = list(self._values.values()), list(self._before.values())
+    def changes(self, is_wanted: Callable[[int], bool] | None) -> Iterator[Change]:
+        all_values, all_before = list(self.values.values()), list(self._before.values())
+        if is_wanted:
+            wanted = list(map(is_wanted, self.values))
+            all_values, all_before = list(compress(all_values, wanted)), list(compress(all_before, wanted))
         for start in range(0, len(all_values), _BATCH):
             values, before = all_values[start : start + _BATCH], all_before[start : start + _BATCH]
             if not self._surely_untouched(values, before):
                 for value, remembered in zip(values, before, strict=True):
-                    if id(value) not in skipping:
-                        yield from self._compare(value, remembered)
+                    yield from self._compare(value, remembered)
