@@ -1,6 +1,5 @@
 """Each case is run as a plain cell and under %%distributed, and must leave the same notebook."""
 
-import random
 import textwrap
 
 import pytest
@@ -237,82 +236,3 @@ def test_same_as_a_plain_cell(nb, name):
     shown = nb.run("%%distributed 1 --cpu\n" + cell).text
     assert nb.get(check) == expected
     assert "nblaunch:" not in shown
-
-
-WORLD = """
-import copy, collections, dataclasses, random
-random.seed(0); torch.manual_seed(0)
-@dataclasses.dataclass
-class Node:
-    value: object = None
-lists = [[1], [2, 3], []]
-a, b = lists[:2]
-c, d = {"k": a, "j": 1}, Node(b)
-e, f = torch.arange(4.), np.arange(2000.)
-g, h = e[1:3], (c, d, f[::2])
-unsent = [a, c, d, g, h]
-
-def fingerprint(value, seen):
-    "The shape of the object graph, with sharing."
-    if isinstance(value, (int, float, str, type(None))):
-        return value
-    if id(value) in seen:
-        return "again", seen[id(value)][0]
-    if not isinstance(value, tuple):  # equal ones can't be told apart
-        seen[id(value)] = len(seen), value
-    if isinstance(value, (torch.Tensor, np.ndarray)):
-        return tuple(value.shape), float(value.sum())
-    if isinstance(value, dict):
-        return [(key, fingerprint(item, seen)) for key, item in value.items()]
-    return type(value).__name__, [fingerprint(item, seen) for item in (vars(value).values() if isinstance(value, Node) else value)]
-
-def poke(target, value, key):
-    if isinstance(target, list):
-        target.pop() if key == "k" and target else target.append(value)
-    elif isinstance(target, dict):
-        target.pop(key) if key == "j" and key in target else target.update({key: value})
-    elif isinstance(target, Node):
-        setattr(target, key, value)
-    elif isinstance(target, (torch.Tensor, np.ndarray)):
-        target += len(key)
-    elif isinstance(target, tuple) and target:
-        poke(target[-1], value, key)
-
-def part(value):
-    if isinstance(value, (torch.Tensor, np.ndarray)):
-        return value[len(value) // 2:]
-    return next(iter(value.values() if isinstance(value, dict) else value), None) if isinstance(value, (dict, list, tuple)) else value
-"""
-
-
-def generated_cell(seed):
-    chance = random.Random(seed)
-    names, lines = list("abcdefgh"), []
-    for _ in range(chance.randint(1, 10)):
-        one, other = chance.choice(names), chance.choice(names)
-        value = chance.choice(
-            [one, f"[{one}, {other}]", f"({one},)", f"Node({one})", f"{{'k': {one}}}", f"part({one})",
-             f"copy.deepcopy({one})", "random.random()", "torch.rand(2)", f"[each for each in ({one}, 1)]"]
-        )  # fmt: skip
-        target, key = chance.choice("abcdefghxy"), chance.choice(["k", "j", "value"])
-        poke = f"poke({other}, {value}, {key!r})"
-        statement = chance.choice(
-            [poke, poke, poke, f"{target} = {value}", f"for {target} in [{value}]: {poke}", f"del {one}",
-             f"if random.random() < 0.5: {one} = {value}", "if random.random() < 0.2: raise ValueError"]
-        )  # fmt: skip
-        lines.append(statement)
-        if statement.startswith("del"):
-            names = [name for name in names if name != one] or ["lists"]
-    return "\n".join([*lines, "pass"])
-
-
-@pytest.mark.parametrize("seeds", [range(start, start + 20) for start in range(0, 60, 20)], ids=str)
-def test_generated_cells_leave_the_same_notebook(nb, seeds):
-    state = "fingerprint([globals().get(name, 'unbound') for name in [*'abcdefghxy', 'unsent', 'lists']], {}), random.random()"
-    for seed in seeds:
-        outcomes = []
-        for first_line in ("", "%%distributed 1 --cpu\n"):
-            nb.run("x = y = None\ndel x, y" + WORLD)
-            failed = nb.start(first_line + generated_cell(seed)).finish().error is not None
-            outcomes.append((failed, nb.get(state)))
-        assert outcomes[0] == outcomes[1], f"seed {seed}:\n{generated_cell(seed)}"

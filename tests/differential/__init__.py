@@ -1,0 +1,1 @@
+"""Random notebooks, run plainly and through nblaunch. Values and aliasing must come out the same."""
