@@ -17,7 +17,7 @@ environment = rm -rf $(@D) && \
 		python$(1) -m venv $(@D) && $(@D)/bin/python -m pip install --quiet 'torch==$(2).*'; \
 	fi
 
-.PHONY: demo test test-xla test-browser test-colab test-oldest test-newest test-cluster lint bench
+.PHONY: demo test test-quick test-xla test-browser test-colab test-oldest test-newest test-cluster lint bench
 
 demo: $(VENV)/ready
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter nbconvert --execute notebooks/quickstart.ipynb \
@@ -25,6 +25,9 @@ demo: $(VENV)/ready
 
 test: $(VENV)/ready
 	$(BIN)/python -m pytest -n 2 -m "not xla and not browser and not cluster"
+
+test-quick: $(VENV)/ready
+	$(BIN)/python -m pytest -m quick tests/test_differential.py tests/test_merge.py tests/test_structure.py
 
 test-xla: $(VENV)/ready $(XLA)/ready
 	KERNEL_PYTHON="$(CURDIR)/$(XLA)/bin/python" $(BIN)/python -m pytest -n 2 -m xla
@@ -41,7 +44,8 @@ test-colab: $(VENV)/ready $(COLAB)/ready
 
 test-oldest test-newest: test-%: $(VENV)/ready .venv-%/ready
 	KERNEL_PYTHON="$(CURDIR)/.venv-$*/bin/python" $(BIN)/python -m pytest -n 2 -k "not spawn" \
-		$(addprefix tests/test_,launch.py shipping.py like_a_cell.py training.py kept.py folds.py failures.py)
+		$(addprefix tests/test_,launch.py shipping.py like_a_cell.py training.py kept.py folds.py failures.py) \
+		$(addprefix tests/test_,changes.py resume.py differential.py)
 
 # It needs root, for the network namespaces.
 test-cluster: $(VENV)/ready
