@@ -129,7 +129,8 @@ class Sync(Baseline):
         if contested := self._fetch((), self._stale.keys() & {id(change.target) for change in changes}):
             return contested
         stood_in_for = self._stood_in_for(changes)
-        changes = [each for each in changes if id(each.target) not in stood_in_for]  # only gradients are left
+        snapshot.renew(each.target for each in changes if id(each.target) in stood_in_for)  # only gradients are left
+        changes = [each for each in changes if id(each.target) not in stood_in_for]
         if whole := [change.target for change in changes if id(change.target) in self._lead_only]:
             self._send_whole(whole)
             return self.ship(cell, needs, rank_count)

@@ -56,8 +56,10 @@ class Replier:
         sends_values = me.reports or gathers or (isinstance(work, Call) and value is not None)
         # Kept ranks join their shards only when something that may be one is asked for.
         asked_for = workspace.asked_for() if task.stay and not gathers else None
-        joins = asked_for is None or any(issubclass(type(each), _JOINABLE) for each in asked_for.values())
-        training = self._training(value) if joins else Training(())
+        training = self._training(value)
+        if asked_for is not None and not any(issubclass(type(each), _JOINABLE) for each in asked_for.values()):
+            is_a_part = asked_for and not self._parts_of(training.stand_ins()).isdisjoint(asked_for)
+            training = training if is_a_part else Training(())
         left_out = self._left_to_the_lead(training)
         with plain_and_whole(training, self._originals, sends_values):
             sharded = training.sharded() if me.reports else []
