@@ -34,15 +34,18 @@ class _SealingPickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, (type, FunctionType)) and not is_importable(value):
             self.outside.append(value)
             return _outside, (len(self.outside) - 1,)
-        if any(kind(base) == "pandas.NDArrayBacked" for base in type(value).__mro__):
-            make, arguments, state = value.__reduce__()
-            if type(state) is tuple and type(state[-1]) is dict:  # or merely reading a frame would look like a change
-                return (
-                    make,
-                    arguments,
-                    (*state[:-1], {name: each for name, each in state[-1].items() if name != "_cache"}),
-                )
+        if kind(type(value)).startswith("pandas.") and type(value).__dictoffset__ and "_cache" in vars(value):
+            return _without_cache(*value.__reduce_ex__(5))  # or merely reading a frame would look like a change
         return NotImplemented
+
+
+def _without_cache(make: Any, arguments: Any, state: Any = None, *rest: Any) -> Any:
+    """The attributes are the state, or its last part. Without any, pandas leaves them out."""
+    *fields, attributes = state if type(state) is tuple else [state]
+    if type(attributes) is not dict:
+        return make, arguments, state, *rest
+    kept = {name: each for name, each in attributes.items() if name != "_cache"}
+    return make, arguments, (*fields, *filter(None, [kept])) if fields else kept or None, *rest
 
 
 def _outside(index: int) -> Any:
