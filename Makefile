@@ -45,7 +45,7 @@ test-colab: $(VENV)/ready $(COLAB)/ready
 test-oldest test-newest: test-%: $(VENV)/ready .venv-%/ready
 	KERNEL_PYTHON="$(CURDIR)/.venv-$*/bin/python" $(BIN)/python -m pytest -n 2 -k "not spawn" \
 		$(addprefix tests/test_,launch.py shipping.py like_a_cell.py training.py kept.py folds.py failures.py) \
-		$(addprefix tests/test_,changes.py resume.py differential.py)
+		$(addprefix tests/test_,changes.py resume.py differential.py divided.py)
 
 # It needs root, for the network namespaces.
 test-cluster: $(VENV)/ready

@@ -69,7 +69,9 @@ def _run(parsed: argparse.Namespace, options: dict[str, Any], words: list[str]) 
     from nblaunch.worker.script import run_script
 
     function = parsed.function or ("_mp_fn" if parsed.tpu and _defines_mp_fn(target, parsed.module) else None)
-    run = launch_call(options, Call(functools.partial(run_script, target, parsed.module, function, arguments)), {})
+    run = launch_call(
+        {**options, "mode": "each"}, Call(functools.partial(run_script, target, parsed.module, function, arguments)), {}
+    )
     stopped_by = signal.SIGINT
 
     def terminate(*_: object) -> None:

@@ -95,7 +95,7 @@ def _obstacles(versions: dict[str, str]) -> Iterator[str]:
 
 def _measure(given: Mapping[str, Any]) -> list[tuple[dict[int, float], int]]:
     with contextlib.redirect_stderr(io.StringIO()):
-        return list(filter(None, launch_call(given, Call(_probe), {}).wait()))
+        return list(filter(None, launch_call({**given, "mode": "each"}, Call(_probe), {}).wait()))
 
 
 def _probe() -> tuple[dict[int, float], int]:

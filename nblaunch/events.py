@@ -78,6 +78,15 @@ class Stay(NamedTuple):
     own_modules: dict[str, str | None] = {}  # noqa: RUF012
 
 
+class Division(NamedTuple):
+    """For a task that runs once, in rank 0, with the other ranks as its helpers."""
+
+    always: bool  # even where it gains no time
+    device_count: int  # how many parts can run at once
+    lone_threads: int | None  # for rank 0 between divided calls, unless the user chose a number
+    creates_graph: bool  # the code takes gradients of gradients
+
+
 class Task(NamedTuple):
     shipment: Parcel
     spill_folder: str
@@ -85,6 +94,7 @@ class Task(NamedTuple):
     fold: int = 0
     stay: Stay | None = None
     is_saved: bool = False  # for `resume`, which has to know what else the fold read
+    division: Division | None = None
 
     @property
     def stays(self) -> bool:
@@ -148,6 +158,13 @@ class Cleared(NamedTuple):
 class Usage(NamedTuple):
     host_bytes: int
     device_bytes: int | None
+    waiting_share: float | None = None  # of the time so far, for loaders
+
+
+class Divided(NamedTuple):
+    """A call of a module of this class has been."""
+
+    name: str
 
 
 class Noted(NamedTuple):
@@ -207,7 +224,7 @@ class Meeting(NamedTuple):
     """Answered with every rank's contribution, once all have asked."""
 
     operation: str
-    contribution: Parcel | None
+    contribution: Any
 
 
 class Collect(NamedTuple):

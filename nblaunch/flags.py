@@ -97,6 +97,15 @@ def _magic_parser() -> argparse.ArgumentParser:
     parser.add_argument("--out", action="append", metavar="NAMES", help="bring back only these names")
     parser.add_argument("--gather", action="append", metavar="NAMES", help="bind each to the list of all ranks' values")
     parser.add_argument("--background", action="store_true", help="leave the notebook free; .wait() takes the results")
+    way = parser.add_mutually_exclusive_group()
+    way.add_argument(
+        "--divide",
+        dest="mode",
+        action="store_const",
+        const="divide",
+        help="run once, and divide every call that can be",
+    )
+    way.add_argument("--each", dest="mode", action="store_const", const="each", help="run the cell on each rank")
     how = parser.add_mutually_exclusive_group()
     how.add_argument("--keep", action="store_true", help="leave the ranks up for later cells")
     how.add_argument("--folds", type=int, metavar="K", help="run the cell K times, with `fold` from 0")

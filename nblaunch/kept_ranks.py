@@ -40,6 +40,8 @@ def run_cell(shell: Any, flags: MagicLine, line: str, body: str) -> Any:
     options = parse_options(flags.options)
     if flags.background or options.max_restarts or options.num_nodes > 1:
         raise OptionError("Kept ranks go with none of --background, --max-restarts and --nnodes.")
+    if options.mode == "divide":
+        raise OptionError("Code can't run once, divided, on kept ranks.")
     if not (kept := _kept):
         with machines_for(flags.options, shell.user_ns) as machines:
             kept = KeptRanks(machines, shell.user_ns)

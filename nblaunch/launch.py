@@ -18,6 +18,7 @@ from nblaunch.folds.inputs import Inputs
 from nblaunch.folds.resume import ResumeStore
 from nblaunch.folds.run import FoldRun
 from nblaunch.folds.store import FoldStore
+from nblaunch.mode import Mode, choose_mode, fixed_mode
 from nblaunch.planning import obstacles
 from nblaunch.planning.group import notebook_environment, working_folder
 from nblaunch.planning.hardware import detect
@@ -45,6 +46,7 @@ R = TypeVar("R", bound=Run)
 
 _LINES_KEPT_OF_ALL_FOLDS = 30_000
 _SPARE_DESCRIPTORS = 16
+_ON_EACH = Mode(None)
 
 _last_run: Run | None = None
 
@@ -114,9 +116,10 @@ def launch(
 ) -> Run:
     """Unless in the background, the ranks start when the run is waited for."""
     plan = machines.plan
-    with _checked(ship(work, namespace, needs, plan.world_size), machines) as shipment:
+    shipment, mode = _ship(plan, work, namespace, needs)
+    with _checked(shipment, machines):
         spare.expect(plan)
-        setting = _setting(machines, plan, shipment, background)
+        setting = _setting(machines, plan, shipment, background, mode=mode)
         return _begin(GroupRun(setting, shipment, _baseline(shipment, background)), background)
 
 
@@ -130,11 +133,12 @@ def launch_folds(
 ) -> FoldRun:
     count, size = len(work.folds or ()), options.ranks_per_fold
     plan, places = replace(machines.plan, num_processes=size, placement=None), machines.places(options, count)
-    with _checked(ship(work, namespace, needs, size), machines) as shipment:
+    shipment, mode = _ship(replace(plan, neighbours=len(places) - 1), work, namespace, needs)
+    with _checked(shipment, machines):
         spare.forget()
         each = f" of {size} ranks" if size > 1 else ""
         title = f"{phrases.count(count, 'fold')}{each}, {len(places)} at a time {plan.where} ({plan.start_method})"
-        setting = _setting(machines, plan, shipment, background, title, folds=count)
+        setting = _setting(machines, plan, shipment, background, title, count, mode)
         store = _store_for(options, shipment, setting)
         return _begin(FoldRun(setting, shipment, _baseline(shipment, background), places, options, store), background)
 
@@ -179,6 +183,18 @@ def _checked(shipment: Shipment, machines: Machines | None) -> Iterator[Shipment
         raise
 
 
+def _ship(plan: Plan, work: Call | Cell, namespace: dict[str, Any], needs: Needs) -> tuple[Shipment, Mode]:
+    """Pickling is what finds the code, so the mode may have to wait for it."""
+    mode = fixed_mode(plan, work)
+    shipment = ship(work, namespace, needs, plan.world_size, may_run_once=mode is None)
+    if mode is None:
+        mode = choose_mode(plan, shipment)
+        if not mode.division and shipment.needs_one_process:
+            shipment.parcel.file.close()
+            shipment = ship(work, namespace, needs, plan.world_size)  # which refuses it by name
+    return shipment, mode
+
+
 def _baseline(shipment: Shipment, background: bool) -> Baseline:
     return BackgroundBaseline(shipment) if background and isinstance(shipment.work, Cell) else Baseline(shipment)
 
@@ -195,16 +211,24 @@ def _store_for(options: FoldOptions, shipment: Shipment, setting: Setting) -> Fo
 
 
 def _setting(
-    machines: Machines, plan: Plan, shipment: Shipment, background: bool, title: str = "", folds: int = 0
+    machines: Machines,
+    plan: Plan,
+    shipment: Shipment,
+    background: bool,
+    title: str = "",
+    folds: int = 0,
+    mode: Mode = _ON_EACH,
 ) -> Setting:
     gpu_held, view, size = _release_gpu_cache(), choose_view(plan, background), folds or plan.world_size
     sent = f"{phrases.size(shipment.parcel.size)} sent" + (f" ({shipment.largest})" if shipment.largest else "")
-    title = " · ".join([title or repr(plan), sent, *([f"the notebook holds {gpu_held}"] if gpu_held else [])])
+    title = " · ".join(
+        filter(None, [title or repr(plan), str(mode), sent, gpu_held and f"the notebook holds {gpu_held}"])
+    )
     tail_lines = view.tail_lines if folds < 100 else max(30, _LINES_KEPT_OF_ALL_FOLDS // folds)
     state = RunState(title, size, time.monotonic(), tail_lines, "fold" if folds else "rank")
     state.notes += shipment.notes
     shared = Shared(RunFolder(plan.options.log_dir), Secrets(plan.options.env or {}))
-    return Setting(plan, state, shared, view, gpu_held, machines)
+    return Setting(plan, state, shared, view, gpu_held, machines, mode.division)
 
 
 def _begin(run: R, background: bool) -> R:

@@ -24,6 +24,7 @@ libc = ctypes.CDLL(None)
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _CUDA_ERROR_NOT_INITIALIZED = 3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _SAFE_DEPTH = 5_000
 _GREATEST_DEPTH = 1_000_000
 _STACK_BYTES_PER_LEVEL = 1024
@@ -93,6 +94,13 @@ def adopt_orphans() -> None:
     """Become the parent of descendants that lose theirs, so that even a daemon can be found and ended."""
     if sys.platform == "linux":
         libc.prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def keep_freed_memory() -> None:
+    """glibc would return each step's activations to the system, and the next step would fault them in again."""
+    if mallopt := getattr(libc, "mallopt", None):
+        mallopt(_M_TRIM_THRESHOLD, 2**30)
+        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)  # the most that it takes
 
 
 def volunteer_for_oom_kill() -> None:

@@ -36,7 +36,9 @@ def test_replicas_come_back_once_and_without_a_word(nb, wrap):
         spy = (patch := mock.patch.object(write_back, "open_reply", wraps=write_back.open_reply)).start()
     """)
     rows = "torch.rand(4, 1000)" + " * rank" * bool(wrap)
-    cell = nb.run(f"%%distributed 3\nnet = {wrap}(model)\nnet({rows}).square().sum().backward(); optimizer.step()")
+    cell = nb.run(
+        f"%%distributed 3 --each\nnet = {wrap}(model)\nnet({rows}).square().sum().backward(); optimizer.step()"
+    )
     sizes = nb.get("patch.stop(), [call.args[0].size for call in spy.call_args_list]")[1]
     assert "differ" not in cell.text and sizes[0] > 8e6
     assert not wrap or sum(sizes[1:]) < 1e5  # equal changes are sent twice if rank 0 is late

@@ -134,7 +134,7 @@ def test_fine_tuning_a_pretrained_model(nb):
         loader = torch.utils.data.DataLoader(rows, 8, shuffle=True, collate_fn=DataCollatorWithPadding(tokenizer))
     """)
     cell = nb.run("""
-        %%distributed 2 --cpu
+        %%distributed 2 --cpu --divide
         net, batches = nblaunch.prepare(model.train(), loader)
         optimizer = torch.optim.AdamW(net.parameters(), 1e-4)
         for batch in (batch for epoch in range(4) for batch in batches):

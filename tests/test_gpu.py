@@ -5,6 +5,7 @@ import subprocess
 import pytest
 import torch
 
+from tests.test_divided import TRAINING
 from tests.test_training import LOOP, SETUP, check_same_as_plain
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")]
@@ -139,3 +140,30 @@ def test_kept_ranks_go_on_after_an_error(nb, size):
     nb.run(f"%%distributed\n{step}\nassert model.bias.item() == 3 and model.bias.is_cuda")
     nb.run("%distributed stop")
     assert nb.get("model.weight.grad.item(), model.weight.device.type") == ((size + 1) / 2, "cpu")
+
+
+ON_THE_GPU = "\nmodel, plain, X = model.cuda(), plain.cuda(), X.cuda()"
+
+
+@pytest.mark.parametrize("wrap", ["model", "nn.DataParallel(model)"])
+def test_divided_training(nb, wrap):
+    """Over NCCL with several GPUs, and over gloo with one."""
+    nb.run(TRAINING + ON_THE_GPU)
+    text = nb.run(f"%%distributed 2 --divide\ntrain({wrap});").text
+    assert (
+        nb.get("is_like_plain(model), nblaunch.last_run().divided") == (True, ["Sequential"])
+        and "nblaunch:" not in text
+    )
+
+
+def test_divided_autocast_and_dropout(nb):
+    nb.run(
+        "model = nn.Sequential(nn.Conv2d(1, 64, 1), nn.BatchNorm2d(64), nn.Dropout()).cuda(); x = torch.rand(8, 1, 4, 4).cuda()"
+    )
+    nb.run("""
+        %%distributed 2 --divide
+        with torch.autocast("cuda"): out = model(x)
+        torch.amp.GradScaler().scale(out.float().square().mean()).backward()
+    """)
+    assert nb.get("len((out == 0).flatten(1).unique(dim=0)), bool(model[1].weight.grad.isfinite().all())") == (8, True)
+    assert nb.get("nblaunch.last_run().divided") == ["Sequential"]

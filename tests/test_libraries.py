@@ -193,6 +193,9 @@ def test_merely_using_an_object_is_no_change_to_it(nb):
             df.groupby("c").x.mean(), df.loc[1], df.values, df.describe(), df.d.dt.year, df.sort_values("s"), repr(df)
             rows.with_format("torch")[0], sparse @ sparse, chance.random()
     """)
-    assert "nblaunch:" not in nb.run("notebook_launcher(use, 2); nblaunch.run_folds(use, 2, resume='cv');").text
+    assert (
+        "nblaunch:"
+        not in nb.run("notebook_launcher(use, 2, mode='each'); nblaunch.run_folds(use, 2, resume='cv');").text
+    )
     assert "Reused" in nb.run("nblaunch.run_folds(use, 2, resume='cv');").text
     assert "`tokenizer`" in nb.run("notebook_launcher(lambda: tokenizer.add_tokens('b'), 1);").text

@@ -31,6 +31,7 @@ def test_example(nb, path):
         "cross_validation": ["Reused from"],
         "debugging": ["rank 1 raised ValueError", "[rank 1] 'n/a'", "time.sleep(600)"],
         "kept_and_sharded": ["[ranks 0-1] rows of the first layer here: 64", "Brought back `model`"],
+        "quickstart": ["once, divided", "Test accuracy"],
         "tpu": ["8 ranks on TPU"],
     }
     assert all(text in shown for text in expected.get(path.stem, ["2 ranks"])), shown

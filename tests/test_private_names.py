@@ -15,7 +15,7 @@ ROOT = Path(nblaunch.__file__).parent
 PRIVATE = {
     "IPython.extensions.autoreload": "_reloader",
     "abc:ABC": "_abc_impl",
-    "accelerate.state:AcceleratorState": "_reset_state",
+    "accelerate.state:AcceleratorState": "_reset_state _shared_state",
     "atexit": "_clear _run_exitfuncs",
     "functools": "_lru_cache_wrapper",
     "lightning.fabric.connector": "_IS_INTERACTIVE",
@@ -34,7 +34,14 @@ PRIVATE = {
     "tempfile": "_finalizer _TemporaryFileWrapper",
     "threading": "_threading_atexits",
     "torch": "_C _tensor_str",
-    "torch._C": "_current_graph_task_id",
+    "torch._C": """_current_graph_task_id _autograd _are_functorch_transforms_active _is_fwd_grad_enabled
+        _len_torch_dispatch_stack""",
+    "torch._C._autograd": "_get_current_graph_task_keep_graph _top_saved_tensors_default_hooks",
+    "torch._ops:OpOverload": "_schema",
+    "torch.autograd.forward_ad": "_current_level",
+    "torch.nn.modules.module": "_has_any_global_hook _backward_pre_hooks",
+    "torch.utils._python_dispatch": "_python_dispatch",
+    "torch.utils.data.dataloader": "_BaseDataLoaderIter",
     "torch._dynamo.eval_frame": "_dynamic _orig_mod _torchdynamo_orig_callable",
     "torch._dynamo.convert_frame": "_torchdynamo_orig_backend",
     "torch.autograd:Variable": "_execution_engine",
@@ -54,7 +61,7 @@ PRIVATE = {
 }
 # tests/test_xla.py runs the code that uses these.
 OF_TORCH_XLA = {"_XLAC", "_xla_runtime_is_initialized", "_lock", "_loader"}
-PARTS_OF_NAMES = {"_sdp", "_sdp_enabled", "_abc_", "_field", "_confirmation"}
+PARTS_OF_NAMES = {"_sdp", "_sdp_enabled", "_abc_", "_field", "_confirmation", "_like"}
 DOCUMENTED_OR_MODULES = {
     *("_asdict", "_replace", "_exit", "_getframe", "_render_traceback_", "_dom_classes", "_mp_fn"),
     *("_thread", "_queue", "_io", "_IOBase", "_collections_abc", "_dynamo"),

@@ -226,7 +226,10 @@ def test_a_function_changes_nothing_and_loses_nothing(nb):
     )
     assert "nblaunch:" not in nb.run("box = notebook_launcher(train_and_return, 2)[1][1]\nSCALE = 50").text
     assert nb.get("type(box) is Box, box.size()") == (True, 50)
-    assert "nblaunch:" not in nb.run("notebook_launcher(lambda: model.eval()(torch.ones(1)).backward(), 2)").text
+    assert (
+        "nblaunch:"
+        not in nb.run("notebook_launcher(lambda: model.eval()(torch.ones(1)).backward(), 2, mode='each')").text
+    )
 
 
 def test_the_kernel_keeps_nothing_of_a_launch(nb):

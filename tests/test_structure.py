@@ -10,10 +10,22 @@ ROOT = Path(nblaunch.__file__).parent
 # From the top down. A module may import from its own layer and from those below.
 LAYERS = [
     {"__init__", "__main__", "cli", "extension", "magic", "launcher", "doctor"},
-    {"flags", "cell", "call", "launch", "kept_ranks"},
+    {"flags", "cell", "call", "launch", "kept_ranks", "mode"},
     *(
         {name}
-        for name in ("view", "folds", "remote", "run", "node", "worker", "training", "ranks", "shipping", "planning")
+        for name in (
+            "view",
+            "folds",
+            "remote",
+            "run",
+            "node",
+            "worker",
+            "dividing",
+            "training",
+            "ranks",
+            "shipping",
+            "planning",
+        )
     ),
     {"events", "channel", "errors", "modules", "phrases", "system"},
 ]

@@ -42,7 +42,7 @@ def check_same_as_plain(nb, setup, cell, flags="2 --cpu", tolerance=""):
     cell = textwrap.dedent(cell)
     nb.run(setup + cell + "\nplain = outcome()")
     nb.run(setup)
-    shown = nb.run(f"%%distributed {flags}\n{cell}").text
+    shown = nb.run(f"%%distributed --each {flags}\n{cell}").text
     nb.run(f"torch.testing.assert_close(outcome(), plain, check_device=False, {tolerance})")
     assert "nblaunch:" not in shown and "Warning" not in shown and "[W" not in shown, shown
 
@@ -109,7 +109,7 @@ def test_a_subclass_of_batch_norm_sees_the_whole_batch(nb, compiled):
         loop = loop.replace("for epoch in", "net = torch.compile(net, backend='aot_eager')\nfor epoch in")
     nb.run(setup + LOOP.format(shard=None) + "plain = outcome()")
     nb.run(setup)
-    nb.run("%%distributed 2" + loop)
+    nb.run("%%distributed 2 --each" + loop)
     nb.run("torch.testing.assert_close(outcome(), plain)")
     assert nb.get("type(model.layers[1]) is NormAndAct")
 
@@ -117,7 +117,7 @@ def test_a_subclass_of_batch_norm_sees_the_whole_batch(nb, compiled):
 def test_copies_of_a_prepared_model_are_plain(nb):
     nb.run(SETUP)
     nb.run("""
-        %%distributed 2 --cpu --out plain
+        %%distributed 2 --cpu --each --out plain
         import copy, pickle
         net = nblaunch.prepare(model)
         if rank == 0:
@@ -139,40 +139,10 @@ def test_models_start_from_rank_zero_and_one_batch_for_all_is_pointed_out(nb):
     assert nb.get("weight[0] == weight[1]") and "same first batch" in cell.text
 
 
-def test_training_that_nothing_spreads_is_pointed_out(nb):
-    (nb.folder / "wrapping.py").write_text("from nblaunch import prepare\ndef wrap(model): return prepare(model)")
-    nb.run("""
-        from torch.nn.parallel import DistributedDataParallel as Wrapper
-        from wrapping import wrap
-        model = nn.Sequential(nn.Linear(1, 2), nn.BatchNorm1d(2))
-        optimizer = torch.optim.AdamW(model.parameters())
-        loader = torch.utils.data.DataLoader(torch.randn(8, 1), 4, shuffle=True)
-        def fit(net, scale=1):
-            for x in loader:
-                loss = net(x * scale).sum(); loss.backward(); optimizer.step(); nblaunch.log(loss=loss)
-    """)
-    repeated = {
-        "%%distributed 2 --cpu\nfit(model)": True,
-        "notebook_launcher(fit, (model,), 2, accelerator='cpu')": True,
-        "%%distributed 1 --cpu\nfit(model)": False,
-        "%%distributed 2 --cpu\nmodel(torch.ones(2, 1)).sum().backward()": False,
-        "%%distributed 2 --cpu\nfit(nblaunch.prepare(model))": False,
-        "%%distributed 2 --cpu\nfit(Wrapper(model))": False,
-        "%%distributed 2 --cpu\nfit(wrap(model))": False,
-        "%%distributed 2 --cpu\nfit(model, rank)": False,
-        "notebook_launcher(lambda i: fit(model, i), 2, accelerator='cpu')": False,
-        "%%distributed --folds 2 --cpu\nfit(model, fold)": False,
-        "%%distributed 2 --cpu --keep\nnet = Wrapper(model)": False,
-        "%%distributed\nfit(net)": False,
-    }
-    assert {cell: "repeats the same work" in nb.run(cell).text for cell in repeated} == repeated
-    nb.run("%distributed stop --discard")
-
-
 @pytest.mark.parametrize("shard", ["fsdp", "optimizer"])
 def test_shards_are_joined_after_an_error_but_not_after_a_death(nb, shard):
     cell = f"""
-        %%distributed 3 --cpu
+        %%distributed 3 --cpu --each
         net, stepper = nblaunch.prepare(model, optimizer, shard={shard!r})
         net(torch.full([2], 1.0 + rank)).sum().backward(); stepper.step()
         dist.barrier()
@@ -202,7 +172,9 @@ def test_a_function_returns_a_model_that_it_sharded_itself(nb):
             return fully_shard(model)
     """)
     assert (
-        nb.get("[(type(m).__name__, m.weight.sum().item()) for m in notebook_launcher(train, 2, accelerator='cpu')]")
+        nb.get(
+            "[(type(m).__name__, m.weight.sum().item()) for m in notebook_launcher(train, 2, accelerator='cpu', mode='each')]"
+        )
         == [("Linear", 9)] * 2
     )
 
@@ -282,4 +254,4 @@ def test_what_cannot_be_spread_says_why(nb, call, cause):
     nb.run(
         "from torch.utils.data import DataLoader, IterableDataset\nclass Stream(IterableDataset):\n    def __iter__(self): yield 1"
     )
-    assert cause in nb.fail(f"%%distributed 2 --cpu\nnblaunch.{call}").error
+    assert cause in nb.fail(f"%%distributed 2 --cpu --each\nnblaunch.{call}").error

@@ -28,7 +28,7 @@ from nblaunch.shipping.shipment import Shipment
 from nblaunch.shipping.work import Cell
 from nblaunch.shipping.write_back import Baseline, WriteBack
 
-_SHOWN = (events.Started, events.Logged, events.Displayed, events.Cleared, events.Noted, events.Usage)
+_SHOWN = (events.Started, events.Logged, events.Displayed, events.Cleared, events.Noted, events.Usage, events.Divided)
 _LAST_LINES = 30
 # Changes are held until every fold has finished, and each fold may have trained a whole model.
 _HELD_IN_MEMORY_BYTES = 8 * 2**20
@@ -107,7 +107,12 @@ class FoldRun(Run):
         state = RunState(f"fold {fold}", self._options.ranks_per_fold, time.monotonic(), _LAST_LINES)
         state.prompts, row.verdict = self._state.prompts, "running"
         task = events.Task(
-            shipment.parcel, str(self._shared.folder.path), options.debug, fold, is_saved=bool(self._options.resume)
+            shipment.parcel,
+            str(self._shared.folder.path),
+            options.debug,
+            fold,
+            is_saved=bool(self._options.resume),
+            division=self._division,
         )
         log_name, echo = functools.partial(_log_name, fold), functools.partial(self._echo, fold, state, when_started)
         session = Session(self._shared, state, team, task, options.timeout, log_name=log_name, echo=echo)
@@ -119,7 +124,7 @@ class FoldRun(Run):
         session.attend()
         with self._loading:  # one at a time, so that memory holds one fold's results
             answers = self._open(session.replies, isinstance(shipment.work, Cell))
-            finished = all(rank.succeeded for rank in state.ranks) and 0 in answers
+            finished = all(rank.succeeded or rank.is_helper for rank in state.ranks) and 0 in answers
             if finished:
                 self._keep(fold, answers)
         with self._shared.guard:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from dataclasses import replace
 
 from nblaunch import system
 from nblaunch.errors import OptionError
@@ -64,13 +65,24 @@ def describe_group(plan: Plan) -> Group:
     )
 
 
+def lone_threads(plan: Plan) -> int | None:
+    """For a rank that has the cores of the whole group, unless the user chose a number."""
+    is_chosen = _chosen_threads(notebook_environment(plan.options))
+    return None if is_chosen else _threads(replace(plan, num_processes=1), {})
+
+
 def _threads(plan: Plan, environment: dict[str, str]) -> int:
+    share = system.usable_cores() // plan.num_processes // (1 + (plan.neighbours or 0))
+    return _chosen_threads(environment) or max(1, share)
+
+
+def _chosen_threads(environment: dict[str, str]) -> int | None:
     chosen = environment.get("OMP_NUM_THREADS", "").partition(",")[0]
     if chosen.isdecimal():
         return max(1, int(chosen))
     if "torch" in sys.modules and any("set_num_threads" in source for source in notebook_sources()):
         return int(sys.modules["torch"].get_num_threads())
-    return max(1, system.usable_cores() // plan.num_processes // (1 + (plan.neighbours or 0)))
+    return None
 
 
 def _for_cpu(plan: Plan, environment: dict[str, str]) -> None:

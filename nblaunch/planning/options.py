@@ -133,6 +133,7 @@ class Options:
     timeout: float | None = _option(None, _seconds, "stop the run after this many seconds, or 90m, 2h", "S")
     log_dir: str | None = _option(None, _folder, "keep the ranks' logs under this folder", "DIR")
     debug: bool = _option(False, bool, "open pdb in the frame that fails")
+    mode: str = _option("auto", _one_of("auto", "divide", "each"))
     hosts: tuple[str, ...] | None = _option(None, _hosts, "run on these machines, through ssh", "A,B")
     slurm: tuple[str, ...] | None = _option(None, _slurm, "run in this Slurm allocation, or get one", "OPTIONS")
     rdzv_dir: str | None = _option(None, _folder, "a shared folder in which machines meet", "DIR")

@@ -32,6 +32,7 @@ class Context:
     independent: bool  # its notebook or command sees only this machine's ranks
     default_group: DefaultGroup | None = None
     spill_folder: str = ""
+    waited_for_data_s: float = 0
     has_split: bool = False  # so what it computes is probably a part of the whole
     # A dict for its order, which is the same on every rank.
     prepared_models: WeakKeyDictionary[torch.nn.Module, None] = field(default_factory=WeakKeyDictionary)

@@ -28,6 +28,7 @@ class DefaultGroup:
         self.store = dist.TCPStore(group.placement.address, group.placement.port, is_master=False)
         self._connections: set[tuple[int, int]] = set()
         self._generations = itertools.count()
+        self._hidden: Any = None
 
     def start(self) -> None:
         """Make the group, and let the user's own init_process_group() find or remake it."""
@@ -55,6 +56,12 @@ class DefaultGroup:
             store.set("ready", "")
         store.wait(["ready"])
 
+    def hide(self) -> tuple[Any, str]:
+        """Take the group and its back end, and leave this process without a default group."""
+        self._hidden, dist.GroupMember.WORLD = dist.group.WORLD, None
+        dist.init_process_group = dist.distributed_c10d.init_process_group = _init_process_group
+        return self._hidden, self._group.backend
+
     def remake(self) -> None:
         backend = str(dist.get_backend()) if dist.is_initialized() else self._group.backend
         if dist.is_initialized() and backend == "nccl":  # destroying it would wait for collectives that never complete
@@ -66,7 +73,9 @@ class DefaultGroup:
     def abandon(self) -> None:
         """From another thread: make a collective return that this rank is stuck in."""
         self.release_peers(socket.SHUT_RDWR)
-        if dist.is_initialized() and dist.get_backend() == "nccl" and self._size > 1:
+        if self._hidden and self._group.backend == "nccl":
+            self._hidden.abort()
+        elif dist.is_initialized() and dist.get_backend() == "nccl" and self._size > 1:
             note("A collective was cut short, so the last optimizer step may have used incomplete gradients.")
             dist.distributed_c10d._abort_process_group()
 

@@ -35,7 +35,9 @@ def culprit(state: RunState) -> RankState | None:
     real = [rank for rank in failed if rank.status != "stopped"]
     if real or not failed:
         return next(iter(real), None)
-    left_early = [rank for rank in state.ranks if rank.succeeded and rank.ended_at <= failed[0].ended_at]
+    left_early = [
+        rank for rank in state.ranks if rank.succeeded and not rank.is_helper and rank.ended_at <= failed[0].ended_at
+    ]
     return min(left_early, key=lambda rank: rank.ended_at, default=failed[0])
 
 
@@ -59,7 +61,7 @@ def _signal_name(rank: RankState) -> str | None:
     return next((each.name for each in signal.Signals if each == -code), f"signal {-code}") if code < 0 else None
 
 
-def _what_happened(ranks: list[RankState]) -> str:
+def what_happened(ranks: list[RankState]) -> str:
     rank = ranks[0]
     if rank.raised:
         return f"{_names(ranks)} raised {rank.raised.trace.summary.splitlines()[0][:300]}"
@@ -79,7 +81,7 @@ def headline(state: RunState, timeout_s: float | None) -> str:
         waiting = [each for each in state.ranks if each.raised]
         advice = "Every rank must reach each collective."
         return f"rank {rank.rank} finished while {_names(waiting)} still waited for it. {advice}"
-    return _what_happened([each for each in state.ranks if each.failed and _fate(each) == _fate(rank)])
+    return what_happened([each for each in state.ranks if each.failed and _fate(each) == _fate(rank)])
 
 
 def explain(state: RunState, timeout_s: float | None, gpu_held: str) -> str:
@@ -108,7 +110,7 @@ def _other_failures(state: RunState, shown: RankState | None) -> Iterator[str]:
     for ranks in _grouped(real, _fate)[:_MOST_OTHER_ERRORS]:
         frames = ranks[0].raised.trace.frames if ranks[0].raised else ranks[0].stack
         where = [f"\n    {tracebacks.place(frame)}" for frame in frames if tracebacks.is_users(frame)][-1:]
-        yield f"Also, {_what_happened(ranks)}{''.join(where)}"
+        yield f"Also, {what_happened(ranks)}{''.join(where)}"
 
 
 def _details(rank: RankState) -> Iterator[str]:
@@ -137,6 +139,8 @@ def whereabouts(state: RunState) -> str:
 
 
 def _position(rank: RankState) -> str | tuple[Frame, ...]:
+    if rank.is_helper:
+        return "helping rank 0"
     if rank.succeeded:
         return "finished"
     frames = rank.stack or (rank.raised.trace.frames if rank.raised else ())

@@ -26,7 +26,9 @@ class GroupRun(Run):
         # Both go once they have served, since the run may outlive what they hold by far.
         self._pending: tuple[Shipment, Baseline] | None = shipment, baseline
         self._answers: dict[int, Answer] | None = None
-        self._task = events.Task(shipment.parcel, str(self._shared.folder.path), self.plan.options.debug, stay=stay)
+        self._task = events.Task(
+            shipment.parcel, str(self._shared.folder.path), self.plan.options.debug, stay=stay, division=self._division
+        )
         self._replies: dict[int, events.Parcel] = {}
         self._unsent: dict[int, events.Unsent] = {}
         self._errors: dict[int | None, BaseException | None] = {}
@@ -86,6 +88,8 @@ class GroupRun(Run):
         self._hide_secrets(answers, in_values=isinstance(shipment.work, Cell))
         for rank, answer in answers.items():
             self._results[rank], self._errors[rank] = answer.value, answer.error
+        if self._division:  # the one value stands for every rank
+            self._results[1:] = self._results[:1] * (len(self._results) - 1)
         return answers
 
     def _apply(self) -> None:

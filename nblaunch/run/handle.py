@@ -47,6 +47,7 @@ class Setting(NamedTuple):
     view: View
     gpu_held: str
     machines: Machines
+    division: events.Division | None
 
 
 class Failure(NamedTuple):
@@ -59,7 +60,7 @@ class Run(abc.ABC):
     """One launch, running or ended."""
 
     def __init__(self, setting: Setting) -> None:
-        self.plan, self._state, self._shared, self._view, self._gpu_held, self._machines = setting
+        self.plan, self._state, self._shared, self._view, self._gpu_held, self._machines, self._division = setting
         self._results: Any = [None] * len(self._state.ranks)
         self._changed: Mapping[str, Any] = {}
         self._thread = threading.Thread(target=self._live, name="nblaunch-run", daemon=True)
@@ -103,6 +104,11 @@ class Run(abc.ABC):
         if self.done:
             self._see_through()
         return self._changed
+
+    @property
+    def divided(self) -> list[str]:
+        """The class names of the modules whose calls were divided among the devices."""
+        return list(self._state.divided)
 
     @property
     def metrics(self) -> list[dict[str, Any]]:

@@ -64,6 +64,8 @@ class Session:
         self._meetings = Meetings(len(state.ranks))
         self._decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in state.ranks]
         self.has_task = self._closed = False
+        for rank in state.ranks[1:] if task.division else ():
+            rank.is_helper = True
 
     def send(self, commands: Iterable[tuple[int | None, object]]) -> None:
         with self._shared.guard:
@@ -152,6 +154,11 @@ class Session:
         self.state.apply(rank, event, now)
         if self._echo:
             self._echo(rank, event, now)
+        if isinstance(event, events.Exited) and (helper := self.state.ranks[rank]).is_helper:
+            if not self.has_task:  # rank 0 would wait for it to join their group
+                helper.is_helper = False
+            elif helper.died or helper.raised:
+                self._handle(0, events.Noted(f"A helper has ended: {diagnosis.what_happened([helper])}"), now)
         if isinstance(event, (events.Replied, events.Exited)):
             self.send(self._meetings.deposit(rank, None))
         if isinstance(event, (events.CodeEnded, events.Exited)):

@@ -38,6 +38,7 @@ class RankState:
     debugging: bool = False
     collecting: bool = False  # the others' shards
     replied: bool = False
+    is_helper: bool = False  # rank 0 can do without it
     verdict: str | None = None  # a fold's status, where its events don't tell
     exit_code: int | None = None
     ended_at: float = math.inf  # when its code raised, returned or died
@@ -56,7 +57,7 @@ class RankState:
 
     @property
     def failed(self) -> bool:
-        return self.verdict == "failed" or self.died or self.raised is not None
+        return not self.is_helper and (self.verdict == "failed" or self.died or self.raised is not None)
 
     @property
     def succeeded(self) -> bool:
@@ -107,6 +108,7 @@ class RunState:
         self.notice = ""  # holds for now, and isn't saved
         self.notes: list[str] = []
         self.metrics: list[dict[str, Any]] = []
+        self.divided: list[str] = []
         self.curves: dict[str, dict[int, Curve]] = {}
         self.displays: list[Display] = []
         self.prompts: deque[PendingPrompt] = deque()
@@ -167,6 +169,8 @@ class RunState:
                 self._clear_due.add(number)
                 if not wait:
                     self._clear_if_due(number)
+            case events.Divided(name) if name not in self.divided:
+                self.divided.append(name)
             case events.Noted(text):
                 self.note(text)
             case events.NotedIfAllAgree(text, evidence):

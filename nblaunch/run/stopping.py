@@ -111,7 +111,7 @@ class Stopping:
 
     def _watch_silence(self, alive: list[RankState], now: float) -> Commands:
         state = self._state
-        ended = [rank.ended_at for rank in state.own_ranks if self._is_through(rank)]
+        ended = [rank.ended_at for rank in state.own_ranks if self._is_through(rank) and not rank.is_helper]
         since = max([state.active_at, *ended])
         if since > self._silence_seen_at:
             state.notice, self._silence_reported = "", True

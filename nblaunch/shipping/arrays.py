@@ -212,6 +212,10 @@ def _users(hooks: dict[Any, Any] | None) -> dict[Any, Any] | None:
     return OrderedDict((key, hook) for key, hook in hooks.items() if not is_launchers(hook)) or None
 
 
+def has_backward_hooks(value: torch.Tensor | torch.nn.Module) -> bool:
+    return bool(value._backward_hooks or getattr(value, "_backward_pre_hooks", None))
+
+
 def gradient(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor.grad if tensor.is_leaf else None
 

@@ -94,6 +94,7 @@ def amend_class(cls: type, reduction: Any) -> Any:
     if reduction is NotImplemented or len(reduction) < 3:
         return reduction
     make, (*arguments, _tracking_id, extra), *rest = reduction
+    rest[0][0].pop("__slotnames__", None)  # pickling an instance adds it, which must not look like a change
     if isinstance(arguments[0], type):  # the metaclass; an enum's arguments start otherwise
         slots = {"__slots__": vars(cls)["__slots__"]} if vars(cls).get("__slots__") else {}
         arguments[-1] = {**arguments[-1], **slots, "__qualname__": cls.__qualname__}

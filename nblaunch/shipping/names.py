@@ -31,6 +31,9 @@ class CodeNames(NamedTuple):
     imports: frozenset[str]
     looks_up_data: bool  # as in globals()[config.model_name]
     identifiers: frozenset[str]  # of globals and attributes alike
+    texts: frozenset[str]  # constants, and the names of keyword arguments
+    chains: frozenset[str]  # as `a.b.c`, from a variable on
+    aliases: dict[str, str]  # what the names that its imports bind stand for
 
     @property
     def sees_all(self) -> bool:
@@ -57,8 +60,10 @@ def _strings(constants: Iterable[object]) -> Iterator[str]:
 @functools.lru_cache(maxsize=4096)
 def code_names(code: CodeType) -> CodeNames:
     reads, binds, mentions, imports = [], set(), [], set()
+    chains, aliases = set[str](), dict[str, str]()
     for scope in _nested(code):
-        for instruction in dis.get_instructions(scope):
+        _follow_names(instructions := list(dis.get_instructions(scope)), chains, aliases)
+        for instruction in instructions:
             operation, name = instruction.opname, instruction.argval
             if operation in ("LOAD_GLOBAL", "LOAD_NAME", "DELETE_GLOBAL", "LOAD_FROM_DICT_OR_GLOBALS"):
                 reads.append(name)
@@ -79,7 +84,29 @@ def code_names(code: CodeType) -> CodeNames:
         frozenset(imports),
         not _LOOKS_UP_DATA.isdisjoint(reads),
         identifiers,
+        frozenset(texts),
+        frozenset(chains),
+        aliases,
     )
+
+
+def _follow_names(instructions: list[dis.Instruction], chains: set[str], aliases: dict[str, str]) -> None:
+    chain = module = imported = ""
+    for instruction in (each for each in instructions if each.opname not in ("EXTENDED_ARG", "PUSH_NULL")):
+        operation, name = instruction.opname, instruction.argval
+        if operation in ("LOAD_ATTR", "LOAD_METHOD") and chain:
+            chain = f"{chain}.{name}"
+        else:
+            name = name[-1] if "LOAD_FAST" in operation and isinstance(name, tuple) else name
+            is_variable = operation.startswith(("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FAST", "LOAD_DEREF"))
+            chain = name if is_variable else ""
+        chains.update([chain] if chain else [])
+        if operation == "IMPORT_NAME":
+            module, imported = name, name.partition(".")[0]
+        elif operation == "IMPORT_FROM":  # which `import a.b as c` uses too
+            imported = module if module.endswith(f".{name}") else f"{module}.{name}"
+        elif operation.startswith("STORE_") and imported and isinstance(name, str):
+            aliases[name], imported = imported, ""
 
 
 def sql_tables(text: str) -> list[str]:

@@ -64,6 +64,8 @@ class Packer(Pickler):
             self.variables: dict[str, Any] = {}
             self.names_read: set[str] = set()
             self.identifiers: set[str] = set()
+            self.codes: set[CodeType] = set()
+            self.classes: set[type] = set()
             self.extras: dict[str, Any] = {}
             self.module_data: set[str] = set()
             self.allocations = list(self.earlier.vacated)
@@ -197,8 +199,11 @@ class Packer(Pickler):
             self.modules.add(value.__name__)
         elif issubclass(type(value), (type, FunctionType)):
             self.modules.add(value.__module__)
+            self.classes.update([value] if isinstance(value, type) else [])
             if self.is_bound(value) and value.__module__ == "__main__":
                 self.definitions[value.__qualname__] = value  # plain pickle in a rank looks for it there
+        else:
+            self.classes.add(type(value))
         return super().reducer_override(value)
 
     def reduce_class(self, cls: type) -> Any:
@@ -217,6 +222,7 @@ class Packer(Pickler):
 
     def _note_names(self, code: CodeType) -> None:
         names = code_names(code)
+        self.codes.add(code)
         self.modules |= names.imports
         self.names_read.update(names.reads)
         self.identifiers |= names.identifiers

@@ -10,7 +10,6 @@ import cloudpickle
 
 from nblaunch import phrases
 from nblaunch.errors import ShippingError
-from nblaunch.shipping import repetition
 from nblaunch.shipping.changes import Kind
 from nblaunch.shipping.memory import Outgoing
 from nblaunch.shipping.packer import KeptPacker, Packer
@@ -26,9 +25,16 @@ _LARGE_BYTES = 100 * 2**20
 
 @collection_paused()
 def ship(
-    work: Call | Cell, namespace: dict[str, Any], needs: Needs, rank_count: int, earlier: Earlier | None = None
+    work: Call | Cell,
+    namespace: dict[str, Any],
+    needs: Needs,
+    rank_count: int,
+    earlier: Earlier | None = None,
+    may_run_once: bool = False,
 ) -> Shipment:
-    packer = (KeptPacker if earlier else Packer)(work, namespace, needs, rank_count > 1, earlier or Earlier())
+    packer = (KeptPacker if earlier else Packer)(
+        work, namespace, needs, rank_count > 1 and not may_run_once, earlier or Earlier()
+    )
     first_number = packer.earlier.first_number
 
     def largest() -> str:
@@ -47,9 +53,6 @@ def ship(
     try:
         pickles = {"work": packer.pack()._replace(first_number=first_number)}
         memo = packer.memo.copy()
-        # Kept ranks may have been given a prepared model by another cell.
-        if rank_count > 1 and not earlier and repetition.is_repeated(work, packer.identifiers, packer.modules):
-            packer.notes.append(repetition.NOTE)
         if writes := [change for change in packer.earlier.changes if change.kind is Kind.ELEMENTS]:
             packer.refer = packer.memory.refer  # these are the contents themselves, and no views
             pickles["writes"] = packer.pickled(writes)
@@ -69,6 +72,8 @@ def ship(
             packer.module_data,
             first_number,
             memo,
+            packer.codes,
+            packer.classes,
         )
     finally:
         packer.forget()

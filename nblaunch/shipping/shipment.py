@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
+from types import CodeType
 from typing import Any, NamedTuple
 
 from nblaunch.events import Parcel
-from nblaunch.shipping import reloads
+from nblaunch.shipping import reloads, rules
 from nblaunch.shipping.changes import Change
 from nblaunch.shipping.memory import Extent
 from nblaunch.shipping.randomness import RandomState
@@ -90,6 +91,12 @@ class Shipment:
     module_data: set[str] = field(default_factory=set)  # the labels of extras that are constants of own modules
     first_number: int = 0
     memo: dict[int, tuple[int, Any]] = field(default_factory=dict)
+    codes: set[CodeType] = field(default_factory=set)  # of the notebook's, which the ranks may run
+    classes: set[type] = field(default_factory=set)
+
+    @property
+    def needs_one_process(self) -> bool:
+        return any(rules.kind(base) in rules.TO_SEVERAL_RANKS for cls in self.classes for base in cls.__mro__)
 
     @cached_property
     def objects(self) -> dict[int, Any]:

@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves
 from nblaunch import events
 from nblaunch.ranks import context
 from nblaunch.training import xla
+from nblaunch.training.internals import backward_pass_id
 
 _SAME_BATCH = (
     "Every rank trained on the same first batch, so nothing is gained from having several. "
@@ -85,7 +86,7 @@ class _Replica:
 
     def _average_at_end_of_pass(self, parameter: torch.Tensor) -> None:
         self._has_grown[parameter] = True
-        if (backward := torch._C._current_graph_task_id()) not in self._passes:
+        if (backward := backward_pass_id()) not in self._passes:
             self._passes.add(backward)
             torch.autograd.Variable._execution_engine.queue_callback(
                 functools.partial(self._average_the_rest, backward)

@@ -19,10 +19,11 @@ from nblaunch.errors import PeerLeft
 from nblaunch.ranks import collectives, context
 from nblaunch.shipping.arrays import gradient
 from nblaunch.shipping.rules import kind
+from nblaunch.training.internals import FORWARD_HOOKS
 from nblaunch.training.normalization import SharedStatistics
 from nblaunch.training.parameters import Slot
 
-_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks")
+_HOOK_TABLES = (*FORWARD_HOOKS, "_state_dict_pre_hooks", "_load_state_dict_pre_hooks")
 _HOOK_FLAGS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_load_state_dict_post_hooks")
 _SHARDERS = ("torch.distributed.fsdp", "torch.distributed.tensor")
 _SHARDERS_MARK = re.compile("_is_fsdp_managed_module|_fsdp_use_orig_params|__composable_api|_distribute_module_applied")

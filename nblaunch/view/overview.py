@@ -60,7 +60,8 @@ def _memory(rank: RankState) -> str:
     if not rank.usage:
         return ""
     device = "" if rank.usage.device_bytes is None else f"GPU {phrases.size(rank.usage.device_bytes)} · "
-    return f"{device}RAM {phrases.size(rank.usage.host_bytes)}"
+    waiting = "" if rank.usage.waiting_share is None else f" · waits for data {rank.usage.waiting_share:.0%}"
+    return f"{device}RAM {phrases.size(rank.usage.host_bytes)}{waiting}"
 
 
 def _badge(status: str) -> str:

@@ -19,6 +19,7 @@ from nblaunch.shipping.workspace import Workspace
 from nblaunch.system import watching_environment
 from nblaunch.worker.fold_inputs import FoldInputs
 from nblaunch.worker.imports import find_off_the_path
+from nblaunch.worker.once import Once
 from nblaunch.worker.prompts import post_mortem
 from nblaunch.worker.recovery import recover
 from nblaunch.worker.replying import Replier
@@ -45,9 +46,14 @@ class Worker:
         self._usage.start()
         context.spill_folder = task.spill_folder
         link.tell(events.Started())
+        once = Once(context, task.division) if task.division else None
+        if once and once.is_helper:
+            return self._help(task, once)
         inputs = FoldInputs() if task.is_saved else None
         with watching_environment(inputs.note_read) if inputs else contextlib.nullcontext():
-            outcome = self._run(task)
+            outcome = self._run(task, once)
+        if once:
+            once.close()
         if outcome.error and not isinstance(outcome.error, KeyboardInterrupt):
             report_error(outcome.error, context, debug=task.debug)
         if self._interactive:
@@ -59,8 +65,22 @@ class Worker:
         replied = self._reply(task, outcome, inputs) if outcome.arrived else events.Replied(None)
         with replied.reply.file if replied.reply else contextlib.nullcontext():
             link.tell(replied)
+        return None
 
-    def _run(self, task: events.Task) -> _Outcome:
+    def _help(self, task: events.Task, once: Once) -> None:
+        """Interrupts are for rank 0, whose end is the helper's too."""
+        try:
+            # For the notebook's settings, patches and setup cells. Its tensors stay off the device.
+            with task.shipment.file:
+                Workspace(self._context.namespace, torch.device("cpu"), leads=False).receive(task.shipment, stays=False)
+            once.help()
+        finally:
+            once.close()
+        self._usage.stop(was_needed=False)
+        self._context.link.tell(events.CodeEnded(interrupted=False))
+        self._context.link.tell(events.Replied(None))
+
+    def _run(self, task: events.Task, once: Once | None) -> _Outcome:
         context, outcome = self._context, _Outcome()
         try:
             # Kept ranks must all take what is sent, or they would no longer agree on what they have.
@@ -69,7 +89,7 @@ class Worker:
                 outcome.arrived = True
             if isinstance(work := self._workspace.work, Fetch):
                 return outcome
-            with context.link.interruptible():
+            with once.dividing() if once else contextlib.nullcontext(), context.link.interruptible():
                 outcome.value = work.run(context.namespace, context.rank, task.fold)
                 if context.device.type == "cuda":
                     torch.cuda.synchronize()  # queued kernels may yet fail, and peers may need them

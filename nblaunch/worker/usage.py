@@ -32,14 +32,15 @@ class UsageReporter:
             if not self._running.is_set():
                 continue
             on_device = torch.cuda.memory_reserved(device) if device.type == "cuda" else None
-            self._context.link.tell(events.Usage(psutil.Process().memory_info().rss, on_device))
+            waiting = self._context.waited_for_data_s / (time.monotonic() - self._started_at) or None
+            self._context.link.tell(events.Usage(psutil.Process().memory_info().rss, on_device, waiting))
             if device.type == "cuda":
                 self._note_other_gpus()
 
-    def stop(self) -> None:
+    def stop(self, was_needed: bool = True) -> None:
         self._running.clear()
         device = self._context.device
-        if device.type != "cuda":
+        if device.type != "cuda" or not was_needed:
             return
         self._note_other_gpus()
         if time.monotonic() - self._started_at > _IDLE_WORTH_A_NOTE_S and _allocated_ever(device.index) < 2**12:

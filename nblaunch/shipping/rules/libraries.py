@@ -22,6 +22,7 @@ from nblaunch.shipping.rules.tables import (
     refuse,
     rule,
     same,
+    set_attributes,
 )
 
 LOGURU_CORE = "loguru:logger._core"
@@ -89,6 +90,23 @@ def _mixed_precision_forward(wrapper: object) -> Any:
     return by_attributes(wrapper)
 
 
+@rule(TO_RANKS, "accelerate.PartialState", "accelerate.AcceleratorState", "accelerate.GradientState")
+def _accelerate_state(state: Any) -> Any:
+    # All instances of a class share one dict, and the library makes new ones that expect to find it filled.
+    return (
+        _new_accelerate_state,
+        (type(state), dict(sys.modules["accelerate"].PartialState._shared_state)),
+        dict(vars(state)),
+    )
+
+
+def _new_accelerate_state(cls: Any, of_the_process: dict[str, Any]) -> Any:
+    import_module("accelerate").PartialState._shared_state.update(of_the_process)
+    state = object.__new__(cls)
+    state.__dict__ = cls._shared_state
+    return state
+
+
 def is_same_tokenizer(tokenizer: Any, state: Any) -> bool:
     """But for padding and truncation, which Transformers sets at each call."""
     if kind(type(tokenizer)) != "tokenizers.Tokenizer" or type(state) is not bytes:
@@ -115,9 +133,19 @@ refuse(
     "It was set up for one process, so every rank would train alone. Create it inside the launched code.",
     *(*_TRAINERS, *_KNOW_THEIR_WORLD, *_PREPARED_BY_ACCELERATE, "accelerate.DataLoaderStateMixin"),
 )
-refuse(
-    TO_NOTEBOOK, "It only works among the ranks that made it.", *_KNOW_THEIR_WORLD, "accelerate.DataLoaderStateMixin"
-)
+refuse(TO_NOTEBOOK, "It only works among the ranks that made it.", *_KNOW_THEIR_WORLD)
+
+
+@rule(TO_NOTEBOOK, "accelerate.DataLoaderStateMixin")
+def _accelerate_loader(_: object) -> Any:
+    if sys.modules["accelerate"].PartialState._shared_state.get("num_processes") != 1:
+        raise Refusal
+    return NotImplemented
+
+
+@rule(TO_RANKS, "accelerate.AcceleratedOptimizer")
+def _accelerate_optimizer(wrapper: object) -> Any:
+    return *by_attributes(wrapper), None, None, set_attributes
 
 
 @rule(TO_NOTEBOOK, *_TRAINERS)

@@ -14,7 +14,17 @@ from nblaunch.shipping.definitions import is_importable
 from nblaunch.shipping.memory import Incoming
 from nblaunch.shipping.placeholders import MEMORY, Refusal
 from nblaunch.shipping.rules.libraries import added_by_preparing
-from nblaunch.shipping.rules.tables import EITHER_WAY, TO_NOTEBOOK, TO_RANKS, by_attributes, kind, refuse, rule, same
+from nblaunch.shipping.rules.tables import (
+    EITHER_WAY,
+    TO_NOTEBOOK,
+    TO_RANKS,
+    by_attributes,
+    kind,
+    refuse,
+    rule,
+    same,
+    set_attributes,
+)
 
 LOADER_WORKERS = "_iterator"  # where a loader keeps persistent ones
 
@@ -31,17 +41,13 @@ def _own_device(memory: Incoming) -> torch.device:
 @rule(EITHER_WAY, "torch.Optimizer")
 def _optimizer(optimizer: torch.optim.Optimizer) -> Any:
     # Its own pickling drops hooks, a subclass's attributes and a scheduler's wrapper around step().
-    return _new_optimizer, (type(optimizer),), vars(optimizer), None, None, _set_attributes
+    return _new_optimizer, (type(optimizer),), vars(optimizer), None, None, set_attributes
 
 
 def _new_optimizer(cls: type[torch.optim.Optimizer]) -> torch.optim.Optimizer:
     optimizer = object.__new__(cls)
     torch.optim.Optimizer.__setstate__(optimizer, {"defaults": {}})  # makes the class's step() run hooks
     return optimizer
-
-
-def _set_attributes(target: object, attributes: dict[str, Any]) -> None:
-    vars(target).update(attributes)
 
 
 @rule(EITHER_WAY, "torch.Module")

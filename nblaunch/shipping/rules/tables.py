@@ -47,3 +47,7 @@ def _blank(cls: Any) -> Any:
 
 def by_attributes(value: object, **replaced: object) -> Any:
     return _blank, (type(value),), {**vars(value), **replaced}
+
+
+def set_attributes(target: object, attributes: dict[str, Any]) -> None:
+    vars(target).update(attributes)

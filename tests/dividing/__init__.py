@@ -1,0 +1,1 @@
+"""Random models with hidden ties between rows and hidden state, trained plainly and divided."""
