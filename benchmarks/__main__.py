@@ -2,9 +2,16 @@
 
 import sys
 
-from benchmarks import costs, faults, output, peers, scale
+from benchmarks import costs, faults, output, peers, scale, training
 
-BENCHMARKS = {**peers.BENCHMARKS, **scale.BENCHMARKS, **output.BENCHMARKS, **faults.BENCHMARKS, **costs.BENCHMARKS}
+BENCHMARKS = {
+    **peers.BENCHMARKS,
+    **scale.BENCHMARKS,
+    **output.BENCHMARKS,
+    **faults.BENCHMARKS,
+    **costs.BENCHMARKS,
+    **training.BENCHMARKS,
+}
 
 for name in sys.argv[1:] or BENCHMARKS:
     if name not in BENCHMARKS:
