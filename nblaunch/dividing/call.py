@@ -80,14 +80,9 @@ class DividedCall:
         with team.talking():
             team.tell(messages.Deliver(), self._helpers)
             for rank in self._helpers:
-                places = (self._place(at, whole, rank) for at, whole in enumerate(wholes))
-                team.wire.receive(
-                    [
-                        torch.empty_like(whole) if each is None else each
-                        for each, whole in zip(places, wholes, strict=True)
-                    ],
-                    rank,
-                )
+                places = [self._place(at, whole, rank) for at, whole in enumerate(wholes)]
+                unused = (torch.empty_like(whole) for whole, place in zip(wholes, places, strict=True) if place is None)
+                team.wire.receive([next(unused) if place is None else place for place in places], rank)
         return wholes
 
     def _beside_helpers(self, work: Callable[[], Any]) -> tuple[Any, dict[int, Done]]:
@@ -230,12 +225,8 @@ class _Joined(torch.autograd.Function):
     @staticmethod
     def backward(saved: Any, *pulls: Tensor | None) -> Any:
         given = {at: pull for at, pull in enumerate(pulls) if pull is not None}
-        return (
-            None,
-            None,
-            None,
-            *(saved.call.backward(given, saved) if given else [None] * (len(saved.needs_input_grad) - 3)),
-        )
+        gradients = saved.call.backward(given, saved) if given else [None] * (len(saved.needs_input_grad) - 3)
+        return None, None, None, *gradients
 
 
 _join: Callable[..., Any] = _Joined.apply

@@ -24,7 +24,7 @@ from nblaunch.dividing.values import blocks, flatten, has_rows, row_count, rows_
 
 Tensor = torch.Tensor
 PROBE_ROWS = 5
-_WHOLE, FIRST, _SECOND = range(5), range(2), range(2, 5)
+_WHOLE, _FIRST, _SECOND = range(5), range(2), range(2, 5)
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _TENSOR_CORE_TOLERANCE = 5e-3  # a GPU may compute float32 with ten bits
 
@@ -75,7 +75,7 @@ class Run(NamedTuple):
     outputs: list[Tensor]
 
 
-def probe_of(inputs: list[Tensor], dim: int) -> tuple[list[Tensor], bool]:
+def _probe_of(inputs: list[Tensor], dim: int) -> tuple[list[Tensor], bool]:
     """Five rows that differ from each other as far as possible, and whether any do."""
     count, chance = row_count(inputs, dim), torch.Generator().manual_seed(0)
     with_rows = [
@@ -95,7 +95,7 @@ def probe_of(inputs: list[Tensor], dim: int) -> tuple[list[Tensor], bool]:
     return probe, floats or len(distinct) > 1
 
 
-def run_traced(subject: Subject, inputs: list[Tensor], dim: int, rows: range, **options: Any) -> Run:
+def _run_traced(subject: Subject, inputs: list[Tensor], dim: int, rows: range, **options: Any) -> Run:
     """It leaves batch norm's counters as they were. Any other write is for the caller to judge."""
     count, own = row_count(inputs, dim), rows_of(inputs, dim, rows)
     with_rows = [part for part, each in zip(own, inputs, strict=True) if has_rows(each.shape, dim, count)]
@@ -160,10 +160,10 @@ def check(subject: Subject, inputs: list[Tensor], at_full_size: bool) -> Verdict
 def _check(subject: Subject, inputs: list[Tensor], dim: int, at_full_size: bool) -> Verdict:
     if row_count(inputs, dim) < 2:
         raise Doubt("its batch has fewer than two rows")
-    probe, is_varied = probe_of(inputs, dim)
+    probe, is_varied = _probe_of(inputs, dim)
     try:
-        whole = run_traced(subject, probe, dim, _WHOLE)
-        parts = [run_traced(subject, probe, dim, rows, answers=whole.trace.answers) for rows in (FIRST, _SECOND)]
+        whole = _run_traced(subject, probe, dim, _WHOLE)
+        parts = [_run_traced(subject, probe, dim, rows, answers=whole.trace.answers) for rows in (_FIRST, _SECOND)]
         trace, tolerance = whole.trace, max((_TOLERANCES.get(each, 1) for each in whole.trace.dtypes), default=0)
         tolerance = max(tolerance, _TENSOR_CORE_TOLERANCE * (probe[0].is_cuda and torch.float32 in trace.dtypes))
         _refuse_ties(whole, parts, tolerance)
@@ -179,9 +179,9 @@ def _check(subject: Subject, inputs: list[Tensor], dim: int, at_full_size: bool)
         _compare_gradients(subject, whole, parts, outputs, dim, tolerance)
         if at_full_size and (count := row_count(inputs, dim)) > PROBE_ROWS:
             with torch.no_grad():  # for code that treats some rows or sizes in a way of their own
-                small = run_traced(subject, probe, dim, _WHOLE, measures=False)
+                small = _run_traced(subject, probe, dim, _WHOLE, measures=False)
                 every = range(count), *blocks(count, 2)
-                full, *halves = (run_traced(subject, inputs, dim, rows, answers=small.trace.answers) for rows in every)
+                full, *halves = (_run_traced(subject, inputs, dim, rows, answers=small.trace.answers) for rows in every)
             _refuse_other_operations([small, full])
             _refuse_ties(full, halves, tolerance)
             _compare_outputs(full, halves, outputs, tolerance)
@@ -200,18 +200,27 @@ def _check(subject: Subject, inputs: list[Tensor], dim: int, at_full_size: bool)
         {keys[id(each)] for each in (*trace.statistics, *_buffers_of_norms(subject)) if id(each) in keys},
         not is_varied,
         tolerance,
-        summarize(parts[0]),
+        _summarize(parts[0]),
         trace.answers,
         sum(each.numel() for each in probe),
         *costs,
     )
 
 
-def summarize(run: Run) -> list[list[float]]:
+def agrees_here(subject: Subject, inputs: list[Tensor], verdict: Verdict) -> bool:
+    """Whether this process gets what the helper got for the first rows of the probe."""
+    with contextlib.suppress(Exception):
+        probe, _ = _probe_of(inputs, verdict.dim)
+        own = _summarize(_run_traced(subject, probe, verdict.dim, _FIRST, answers=verdict.answers, measures=False))
+        return all(_are_close(*pair, verdict.tolerance) for pair in zip(own, verdict.moments, strict=True))
+    return False
+
+
+def _summarize(run: Run) -> list[list[float]]:
     return [moments_of(each.abs() if each.is_complex() else each).tolist() for each in run.outputs]
 
 
-def are_close(one: list[float], other: list[float], tolerance: float) -> bool:
+def _are_close(one: list[float], other: list[float], tolerance: float) -> bool:
     """For moments: the sum, the sum of sizes and the sum of squares."""
     scales = one[1], one[1], 2 * one[2]
     return all(abs(a - b) <= tolerance * scale + 1e-30 for a, b, scale in zip(one, other, scales, strict=True))
@@ -256,7 +265,7 @@ def _is_rowwise(values: tuple[Value, ...], dims: list[int] | None, tolerance: fl
     if whole.moments is None or first.moments is None or second.moments is None:
         return True
     others = [first.moments + second.moments] if dims else [first.moments, second.moments]
-    return all(are_close(whole.moments.tolist(), each.tolist(), tolerance) for each in others)
+    return all(_are_close(whole.moments.tolist(), each.tolist(), tolerance) for each in others)
 
 
 def _layout(whole: Run, parts: list[Run]) -> list[Output]:
@@ -295,7 +304,7 @@ def _takes_one_row(
 ) -> bool:
     """`squeeze()` often doesn't."""
     with contextlib.suppress(Exception), torch.no_grad():
-        run = run_traced(subject, probe, dim, range(1), measures=False)
+        run = _run_traced(subject, probe, dim, range(1), measures=False)
         expected = (
             each if at is None else each.narrow(at, 0, size)
             for each, (at, size) in zip(whole.outputs, outputs, strict=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import threading
 import weakref
@@ -19,22 +20,19 @@ from torch.compiler import is_compiling
 from nblaunch import events
 from nblaunch.dividing import estimate, messages
 from nblaunch.dividing.call import DividedCall
-from nblaunch.dividing.check import FIRST, Subject, Verdict, are_close, probe_of, run_traced, summarize
+from nblaunch.dividing.check import Subject, Verdict, agrees_here
 from nblaunch.dividing.messages import Conditions, Doubt, Form, Request
 from nblaunch.dividing.replicas import Description, Originals, describe_model
 from nblaunch.dividing.team import Gone, Team
 from nblaunch.dividing.values import classes_in, flatten, row_count
+from nblaunch.dividing.verdicts import Verdicts
 from nblaunch.ranks.context import Context, note
 from nblaunch.training.internals import is_watched_by_torch
 
 Tensor = torch.Tensor
 _plain_call = nn.Module.__call__
 _TOO_SMALL = "each call is too little work to gain from more devices"
-# A check costs about a step. After the first few, a module gets one for this many calls.
-_FREE_CHECKS, _CALLS_PER_CHECK = 8, 16
-_FIRST_RECHECK = 128
 _CALLS_BEFORE_A_NOTE = 200
-_MOST_VERDICTS = 32
 
 
 class _TooSmall(Exception):
@@ -46,21 +44,11 @@ class _NotNow(Exception):
 
 
 @dataclass
-class _Checked:
-    verdict: Verdict
-    least: list[int]  # the range of each size of the arguments that has been checked
-    most: list[int]
-    lasts_until: int  # a call of the module
-
-
-@dataclass
 class _History:
     """Of one module."""
 
     calls: int = 0
-    checks: int = 0
-    checked: dict[Any, _Checked] = field(default_factory=dict)
-    statistics: set[int] = field(default_factory=set)
+    verdicts: Verdicts = field(default_factory=Verdicts)
     # By the manner of the call:
     too_small: dict[Any, int] = field(default_factory=dict)  # up to this many elements
     waits: dict[Any, tuple[int, int]] = field(default_factory=dict)  # after a doubt: until which call, and for how many
@@ -106,12 +94,8 @@ class Divider:
         elements = sum(each.numel() for each in (*args, *kwargs.values()) if isinstance(each, Tensor))
         self._is_off, is_small = True, elements <= history.too_small.get(manner, -1)
         try:
-            if (
-                not is_small
-                and history.weight_count
-                and history.calls >= history.waits.get(manner, (0, 0))[0]
-                and self._may_divide()
-            ):
+            is_due = history.weight_count and history.calls >= history.waits.get(manner, (0, 0))[0]
+            if is_due and not is_small and self._may_divide():
                 try:
                     output = self._divide(module, args, kwargs, history)
                     self._count(module, history, is_divided=True)
@@ -141,7 +125,7 @@ class Divider:
     def _divide(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], history: _History) -> Any:
         namespace, device, division = self._context.namespace, self._context.device, self._division
         if isinstance(module, nn.DataParallel):
-            raise Doubt("")
+            raise _NotNow  # its module's call comes next
         arguments, inputs = flatten((args, kwargs), namespace)
         elements, classes = sum(each.numel() for each in inputs), classes_in(arguments, namespace)
         if not division.always and (
@@ -151,29 +135,25 @@ class Divider:
         if max(row_count(inputs, 0), row_count(inputs, 1)) < 2:
             raise _NotNow
         model = describe_model(module, classes, namespace, self._originals.key_of)
-        if {each.device for each in module.parameters()} != {device} or any(
-            not each.is_cpu and each.device != device for each in (*inputs, *model.tensors.values())
-        ):
+        elsewhere = {each.device for each in (*inputs, *model.tensors.values()) if not each.is_cpu}
+        if elsewhere | {each.device for each in module.parameters()} != {device}:
             raise Doubt(f"it isn't on {device}")
         subject = Subject(module, arguments, namespace, model.tensors)
         request = Request(model.digest, arguments, list(map(Form.of, inputs)), Conditions.now(device))
-        self._send(model, history)
-        verdict = self._verdict(subject, model, request, inputs, history)
+        self._send(model)
+        changes = {key: self._changes[key] for key in model.tensors}
+        check = functools.partial(self._check, subject, model, request, inputs)
+        verdict = history.verdicts.verdict_for(request, changes, history.calls, not model.has_unknown_code, check)
         if (parts := min(self._team.size, row_count(inputs, verdict.dim) // verdict.fewest_rows)) < 2:
             raise _NotNow
         if not verdict.is_repeatable and division.creates_graph and request.conditions.has_gradients:
             raise Doubt("the code takes gradients of gradients, and its dropout or checkpoints can't be repeated")
-        weights = list(model.tensors.values())
-        if not (
-            division.always
-            or estimate.gains(
-                verdict, weights, elements, min(parts, division.device_count), device, self._shared_threads
-            )
-        ):
+        weights, at_once = list(model.tensors.values()), min(parts, division.device_count)
+        if not (division.always or estimate.gains(verdict, weights, elements, at_once, device, self._shared_threads)):
             raise _TooSmall
         return DividedCall(self._team, model, subject, request, verdict, self._shared_threads).run(inputs, parts)
 
-    def _send(self, model: Description, history: _History) -> None:
+    def _send(self, model: Description) -> None:
         with self._team.talking():
             update = self._originals.update_for(model)
             if any(update):
@@ -182,47 +162,6 @@ class Divider:
             for parcel in update.models.values():
                 parcel.file.close()
         self._changes.update(key for key in update.changed if _is_steady(model.tensors[key]))
-
-    def _verdict(
-        self, subject: Subject, model: Description, request: Request, inputs: list[Tensor], history: _History
-    ) -> Verdict:
-        counts = row_count(inputs, 0), row_count(inputs, 1)
-        forms = [
-            (*form[1:], len(form.shape), *(a == b for a, b in zip(form.shape, counts, strict=False)))
-            for form in request.forms
-        ]
-        sizes = [size for form in request.forms for size in form.shape]
-
-        def key() -> Any:
-            state = sum(self._changes[each] for each in model.tensors if each not in history.statistics)
-            return request.model, request.arguments, request.conditions, state, *forms
-
-        known = history.checked.get(key())
-        is_covered = known and all(a <= size <= b for a, size, b in zip(known.least, sizes, known.most, strict=True))
-        if known and is_covered and history.calls < known.lasts_until:
-            return known.verdict
-        if history.checks >= _FREE_CHECKS + history.calls // _CALLS_PER_CHECK:
-            raise Doubt("its attributes, its buffers or the form of its arguments keep changing")
-        history.checks += 1
-        history.checked.pop(key(), None)
-        verdict = self._check(subject, model, request, inputs)
-        history.statistics |= verdict.statistics
-        # Fewer rows were a part of the check. Well-known code treats all sizes alike, and other code may not.
-        rows = [
-            at == verdict.dim and size == counts[at] for form in request.forms for at, size in enumerate(form.shape)
-        ]
-        least = [
-            0 if is_rows or not model.has_unknown_code else size for size, is_rows in zip(sizes, rows, strict=True)
-        ]
-        most = sizes if model.has_unknown_code else [2**62] * len(sizes)
-        if known and known.verdict.dim == verdict.dim:
-            least, most = list(map(min, least, known.least)), list(map(max, most, known.most))
-        lasts_until = 0 if verdict.is_provisional else max(_FIRST_RECHECK, 4 * history.calls)
-        history.checked = {
-            **dict(list(history.checked.items())[-_MOST_VERDICTS:]),
-            key(): _Checked(verdict, least, most, lasts_until),
-        }
-        return verdict
 
     def _check(self, subject: Subject, model: Description, request: Request, inputs: list[Tensor]) -> Verdict:
         team = self._team
@@ -235,22 +174,7 @@ class Divider:
             raise Doubt(answer.reason)
         # The helper has only what can be sent. This finds what else rank 0 has, such as a patch to a library.
         verdict: Verdict = answer
-        try:
-            own = summarize(
-                run_traced(
-                    subject,
-                    probe_of(inputs, verdict.dim)[0],
-                    verdict.dim,
-                    FIRST,
-                    answers=verdict.answers,
-                    measures=False,
-                )
-            )
-        except Exception:
-            own = []
-        if len(own) != len(verdict.moments) or not all(
-            are_close(*pair, verdict.tolerance) for pair in zip(own, verdict.moments, strict=True)
-        ):
+        if not agrees_here(subject, inputs, verdict):
             raise Doubt("it gives other results in another process")
         return verdict
 
