@@ -34,11 +34,11 @@ from nblaunch.run.secrets import Secrets
 from nblaunch.run.session import Shared
 from nblaunch.run.spare import spare
 from nblaunch.run.state import RunState
+from nblaunch.shipping.baseline import BackgroundBaseline, Baseline
 from nblaunch.shipping.send import ship
 from nblaunch.shipping.settings import read_settings
 from nblaunch.shipping.shipment import Needs, Shipment
 from nblaunch.shipping.work import Call, Cell, Fetch
-from nblaunch.shipping.write_back import BackgroundBaseline, Baseline
 from nblaunch.system import require_descriptors
 from nblaunch.view.choice import choose_view
 

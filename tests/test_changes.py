@@ -30,10 +30,10 @@ def test_after_split_on_kept_ranks_it_is_named_when_it_is_read(nb):
 def test_replicas_come_back_once_and_without_a_word(nb, wrap):
     nb.run("""
         from unittest import mock
-        from nblaunch.shipping import write_back
+        from nblaunch.shipping import baseline
         model = nn.Sequential(nn.Linear(1000, 1000), nn.BatchNorm1d(1000))
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        spy = (patch := mock.patch.object(write_back, "open_reply", wraps=write_back.open_reply)).start()
+        spy = (patch := mock.patch.object(baseline, "open_reply", wraps=baseline.open_reply)).start()
     """)
     rows = "torch.rand(4, 1000)" + " * rank" * bool(wrap)
     cell = nb.run(

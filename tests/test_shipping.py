@@ -163,8 +163,8 @@ def test_what_did_not_change_is_not_sent_back(nb):
     nb.run("X, words = torch.ones(10**7), ['word'] * 10**5")
     nb.run("""
         from unittest import mock
-        from nblaunch.shipping import write_back
-        with mock.patch.object(write_back, "open_reply", wraps=write_back.open_reply) as spy:
+        from nblaunch.shipping import baseline
+        with mock.patch.object(baseline, "open_reply", wraps=baseline.open_reply) as spy:
             get_ipython().run_cell_magic("distributed", "1", "pair, half = (X, words), X[:5_000_000]")
     """)
     assert nb.get("spy.call_args.args[0].size < 20_000, pair[0] is X, pair[1] is words") == (True, True, True)

@@ -20,13 +20,14 @@ from nblaunch.run.machines import Place
 from nblaunch.run.session import Session
 from nblaunch.run.state import RunState
 from nblaunch.run.supervisors import Team
+from nblaunch.shipping.baseline import Baseline
 from nblaunch.shipping.changes import Change
 from nblaunch.shipping.merge import significant
 from nblaunch.shipping.parcel import moved_to_disk
 from nblaunch.shipping.reply import Answer
 from nblaunch.shipping.shipment import Shipment
 from nblaunch.shipping.work import Cell
-from nblaunch.shipping.write_back import Baseline, WriteBack
+from nblaunch.shipping.write_back import WriteBack
 
 _SHOWN = (events.Started, events.Logged, events.Displayed, events.Cleared, events.Noted, events.Usage, events.Divided)
 _LAST_LINES = 30

@@ -10,12 +10,13 @@ from nblaunch.run import diagnosis
 from nblaunch.run.handle import Failure, Run, Setting
 from nblaunch.run.session import Session
 from nblaunch.run.supervisors import Team
+from nblaunch.shipping.baseline import Baseline
 from nblaunch.shipping.parcel import OBJECT_GROWTH, fits_in_memory
 from nblaunch.shipping.randomness import restore_random_state
 from nblaunch.shipping.reply import Answer
 from nblaunch.shipping.shipment import Shipment
 from nblaunch.shipping.work import Call, Cell
-from nblaunch.shipping.write_back import Baseline, WriteBack
+from nblaunch.shipping.write_back import WriteBack
 
 
 class GroupRun(Run):

@@ -13,6 +13,7 @@ from nblaunch import phrases
 from nblaunch.errors import ShippingError
 from nblaunch.events import Unsent
 from nblaunch.shipping.arrays import MOST_UNREAD_BYTES, alias, extent_of, is_contiguous, is_in_memory, view_like
+from nblaunch.shipping.baseline import Baseline
 from nblaunch.shipping.changes import Change, Kind, Mark, builtin_base
 from nblaunch.shipping.diff.snapshot import Snapshot
 from nblaunch.shipping.graph import reachable
@@ -25,7 +26,7 @@ from nblaunch.shipping.reply import LABELS_START, Answer
 from nblaunch.shipping.send import ship, ship_request
 from nblaunch.shipping.shipment import IN_ANOTHER_FORM, Earlier, Needs, ProcessState, Shipment
 from nblaunch.shipping.work import Cell, Fetch
-from nblaunch.shipping.write_back import Baseline, WriteBack
+from nblaunch.shipping.write_back import WriteBack
 
 # Each shipment and its replies number their objects within a range of this size.
 _NUMBERS_PER_TASK = 2**36

@@ -9,6 +9,7 @@ import torch
 
 from nblaunch.cell import analyse
 from nblaunch.flags import parse_line
+from nblaunch.shipping.baseline import BackgroundBaseline, Baseline
 from nblaunch.shipping.names import CellReads
 from nblaunch.shipping.randomness import read_random_state, restore_random_state
 from nblaunch.shipping.send import ship
@@ -16,7 +17,7 @@ from nblaunch.shipping.shipment import Needs
 from nblaunch.shipping.sync import Sync
 from nblaunch.shipping.work import Call, Cell, Fetch
 from nblaunch.shipping.workspace import Peers, Workspace
-from nblaunch.shipping.write_back import BackgroundBaseline, Baseline, WriteBack
+from nblaunch.shipping.write_back import WriteBack
 
 RANKS = [0, 1]
 
