@@ -52,7 +52,7 @@ MODES = {
     "model(x); gather(1)": "`gather`",
     "model(x); nblaunch.prepare(model, shard=None)": "`shard=`",
     "torch.nn.parallel.DistributedDataParallel(model)": "DistributedDataParallel",
-    "model(x)\nimport accelerate\nlambda: accelerate.Accelerator()": "Accelerator",
+    "def later():\n    import accelerate\n    accelerate.Accelerator()\nmodel(x)": "Accelerator",
     "aware.use(model)": "torch.distributed",
 }
 
