@@ -10,7 +10,28 @@ from tests.differential.notebooks import FIRST_LINE, KINDS, STATE, WORLD, as_tex
 # Each of these once differed.
 FOUND = [
     ("kept", seed)
-    for seed in (16, 18, 103, 153, 174, 179, 191, 212, 215, 223, 288, 346, 741, 972, 1309, 2238, 2240, 2771, 4496)
+    for seed in (
+        16,
+        18,
+        103,
+        153,
+        174,
+        179,
+        191,
+        212,
+        215,
+        223,
+        288,
+        346,
+        741,
+        972,
+        1309,
+        2238,
+        2240,
+        2771,
+        4496,
+        1000358,
+    )
 ]
 
 

@@ -96,11 +96,16 @@ def _write_elements(target: Any, updates: Updates, _: object) -> None:
         with torch.inference_mode():
             target[distinct].copy_(value[distinct])
         return
-    if is_frozen := not target.flags.writeable:
-        target.flags.writeable = True
-    target.view(np.ndarray)[distinct] = value[distinct]
-    if is_frozen:
-        target.flags.writeable = False
+    # A frozen array can still be changed through a view that was made before. numpy thaws one only after its base.
+    frozen = [each for each in (target.base, target) if isinstance(each, np.ndarray) and not each.flags.writeable]
+    frozen = [] if target.flags.writeable else frozen
+    try:
+        for each in frozen:
+            each.flags.writeable = True
+        target.view(np.ndarray)[distinct] = value[distinct]
+    finally:
+        for each in frozen:
+            each.flags.writeable = False
 
 
 def _set_layout(target: Any, updates: Updates, _: object) -> None:

@@ -90,7 +90,7 @@ class Data(Aspect):
         now, writeable = _geometry(value), torch.is_tensor(value) or value.flags.writeable
         extent = before.extent
         # A tensor's storage may have been resized or freed under all of its views.
-        is_there = extent is not None and (writeable or before.writeable) and extent_of(extent.owner)[:3] == extent[:3]
+        is_there = extent is not None and extent_of(extent.owner)[:3] == extent[:3]
         is_written = extent is not None and is_there and self.summarize(extent) != before.summary
         if extent and is_written:
             yield Change(Kind.ELEMENTS, value, [(Mark.ALL, alias(extent.owner))])
