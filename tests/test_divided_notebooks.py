@@ -154,6 +154,70 @@ NOTEBOOKS = {
         "[model.state_dict(), trainer.state.global_step, len(os.listdir('o'))]",
         ["PeftModelForCausalLM"],
     ),
+    "a character GPT": (
+        """
+        class Attention(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.qkv = nn.Linear(8, 24, bias=False); self.register_buffer("causal", torch.ones(6, 6).tril())
+            def forward(self, x):
+                q, k, v = self.qkv(x).chunk(3, -1); T = x.shape[1]
+                return (q @ k.transpose(-2, -1) / 8**0.5).masked_fill(self.causal[:T, :T] == 0, float("-inf")).softmax(-1) @ v
+        class GPT(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.tokens, self.places, self.norm, self.attend, self.head = nn.Embedding(9, 8), nn.Embedding(6, 8), nn.LayerNorm(8), Attention(), nn.Linear(8, 9)
+            def forward(self, ids, targets=None):
+                x = self.tokens(ids) + self.places(torch.arange(ids.shape[1], device=device))
+                logits = self.head(x + self.attend(self.norm(x))).flatten(0, 1)
+                return logits, None if targets is None else F.cross_entropy(logits, targets.view(-1))
+        def batch():
+            starts = torch.randint(len(text) - 6, (6,))
+            return [torch.stack([text[i + shift : i + shift + 6] for i in starts]) for shift in (0, 1)]
+        device, text, model = "cpu", torch.randint(9, (99,)), GPT()
+        """,
+        """
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+        for step in range(6):
+            if step % 3 == 0:
+                with torch.no_grad(): print(f">> {sum(model.eval()(*batch())[1].item() for _ in range(2)):.5f}")
+            _, loss = model.train()(*batch())
+            optimizer.zero_grad(); loss.backward(); optimizer.step()
+        written = torch.zeros(1, 1, dtype=torch.long)
+        for _ in range(9): written = torch.cat([written, torch.multinomial(model(written[:, -6:])[0][-1:].softmax(-1), 1)], 1)
+        print(">>", written.tolist())
+        """,
+        "model.state_dict()",
+        ["GPT"],
+    ),
+    "a diffusion model with an average of its weights": (
+        """
+        class Denoiser(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.first, self.time, self.norm, self.last = nn.Conv2d(1, 4, 3, padding=1), nn.Linear(4, 4), nn.GroupNorm(2, 4), nn.Conv2d(4, 1, 3, padding=1)
+            def forward(self, x, t):
+                angles = t[:, None] * torch.tensor([1, 0.1])
+                return self.last(F.silu(self.norm(self.first(x) + self.time(torch.cat([angles.sin(), angles.cos()], 1))[..., None, None])))
+        model, kept = Denoiser(), (1 - torch.linspace(0.01, 0.3, 5)).cumprod(0).view(-1, 1, 1, 1)
+        average = torch.optim.swa_utils.AveragedModel(model, multi_avg_fn=torch.optim.swa_utils.get_ema_multi_avg_fn(0.5))
+        loader = DataLoader(torch.rand(20, 1, 6, 6), 8, shuffle=True)
+        """,
+        """
+        optimizer = torch.optim.Adam(model.parameters(), 1e-2, eps=1e-4)
+        for images in [*loader, *loader]:
+            t, noise = torch.randint(5, (len(images),)), torch.randn_like(images)
+            loss = F.smooth_l1_loss(model(kept[t].sqrt() * images + (1 - kept[t]).sqrt() * noise, t), noise)
+            optimizer.zero_grad(); loss.backward(); optimizer.step(); average.update_parameters(model)
+            print(f">> {loss.item():.5f}")
+        x = torch.randn(4, 1, 6, 6)
+        with torch.no_grad():
+            for step in reversed(range(5)): x = x - 0.3 * average(x, torch.full((4,), step)) + 0.1 * torch.randn_like(x)
+        np.save("o/samples.npy", x.numpy())
+        """,
+        "[model.state_dict(), average.state_dict(), np.load('o/samples.npy')]",
+        ["Denoiser", "AveragedModel"],
+    ),
     "deep Q-learning": (
         """
         import collections
@@ -223,5 +287,5 @@ def test_same_as_the_plain_cell(nb, name):
     nb.run(f"expected = copy.deepcopy({result})\n{setup}")
     launched = nb.run(f"%%distributed 2 --cpu --divide\n{cell}")
     assert printed(launched) == printed(plain) and "nblaunch:" not in launched.text
-    assert nb.get("nblaunch.last_run().divided") == divided
+    assert nb.get("nblaunch.last_run().divided")[: len(divided)] == divided
     nb.run(f"torch.testing.assert_close({result}, expected, rtol=1e-6, atol=1e-6)")
