@@ -5,14 +5,14 @@ from __future__ import annotations
 import mmap
 import os
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 import torch
 
 from nblaunch.shipping.definitions import is_launchers
-from nblaunch.shipping.memory import CPU, Extent, Incoming, address, address_range, bytes_of
+from nblaunch.shipping.memory import CPU, Extent, ExtentIndex, Incoming, address, address_range, bytes_of
 from nblaunch.shipping.placeholders import MEMORY
 
 Array = np.ndarray[Any, Any]
@@ -66,16 +66,24 @@ def alias(value: Any) -> Any:
     )
 
 
-def larger_allocation(value: Any) -> Any:
+def larger_allocation(value: Any, arrays: ExtentIndex[Array] | None = None) -> Any:
     """What `value` is a view of, if that is larger, but not by too much to send along."""
     if not is_in_memory(value) or (isinstance(value, np.ndarray) and file_mapping(value) is not None):
         return None
     whole = _allocation_of(value)
     if not is_in_memory(whole):
         return None
+    if arrays and isinstance(whole, torch.Tensor):  # torch.from_numpy() hides the array that its memory is a part of
+        around = (each for extent, each in arrays.overlapping(extent_of(whole)) if extent_of(whole).lies_within(extent))
+        whole = next((each for each in around if each.nbytes > whole.nbytes), whole)
     (_, start, stop, _), (_, first, last, _) = extent_of(value), extent_of(whole)
     is_larger = last - first > min(stop - start, value.nbytes)  # if only by the gaps between the view's elements
     return whole if is_larger and (last - first) - (stop - start) <= MOST_UNREAD_BYTES else None
+
+
+def allocations_among(values: Iterable[Any]) -> ExtentIndex[Array]:
+    wholes = (_allocation_of(each) for each in values if type(each) is np.ndarray and is_in_memory(each))
+    return ExtentIndex((extent_of(each), each) for each in wholes if type(each) is np.ndarray and is_in_memory(each))
 
 
 def _allocation_of(value: Any) -> Any:

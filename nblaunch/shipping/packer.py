@@ -6,17 +6,18 @@ import linecache
 import operator
 import sys
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from nblaunch.errors import ShippingError
 from nblaunch.modules import is_library
 from nblaunch.shipping import definitions, history, patches, registries, reloads, rules, setup_cells
-from nblaunch.shipping.arrays import extent_of, larger_allocation
+from nblaunch.shipping.arrays import allocations_among, extent_of, larger_allocation
 from nblaunch.shipping.changes import Kind
 from nblaunch.shipping.graph import Path, find_paths
 from nblaunch.shipping.kinds import is_stateful
-from nblaunch.shipping.memory import PRIVATE, Extent, Outgoing
+from nblaunch.shipping.memory import PRIVATE, Extent, ExtentIndex, Outgoing
 from nblaunch.shipping.names import code_names, sql_tables
 from nblaunch.shipping.pickler import Pickled, Pickler
 from nblaunch.shipping.placeholders import EFFECT, NAMESPACE, Refusal, Step, describe
@@ -272,13 +273,17 @@ class KeptPacker(Packer):
             raise Refusal(IN_ANOTHER_FORM)
         return self.earlier.numbers.get(id(value))
 
+    @cached_property
+    def _arrays(self) -> ExtentIndex[Any]:
+        return allocations_among(self.namespace.values())
+
     def _refer(self, extent: Extent) -> object:
         if extent.space == PRIVATE:
             return self.memory.refer(extent)
         if holder := self.earlier.holder_of(extent):
             return holder
         # A later cell may read another part of the same memory.
-        whole = larger_allocation(extent.owner)
+        whole = larger_allocation(extent.owner, self._arrays)
         if whole is not None and not any(extent.lies_within(extent_of(each)) for each in self.allocations[-1:]):
             self.allocations.append(whole)
         return self.memory.refer(extent)

@@ -161,7 +161,7 @@ class Sync(Baseline):
         holder = self._snapshot.holder_of(extent, self._lead_only)
         if not holder and any(self._snapshot.overlapping(extent, self._lead_only)):
             raise Refusal(
-                "The kept ranks have a view of a part of it, and a view takes along at most "
+                "The kept ranks have a view of a part of it, but not the rest. A view takes along at most "
                 f"{phrases.size(MOST_UNREAD_BYTES)} of the rest. Send a copy, or run `%distributed stop` first."
             )
         return holder
