@@ -8,7 +8,7 @@ from tests.differential.compare import difference, first_difference
 from tests.differential.notebooks import FIRST_LINE, KINDS, STATE, WORLD, as_text, generate
 
 # Each of these once differed.
-FOUND = [
+FOUND = [("background", 3003754)] + [
     ("kept", seed)
     for seed in (
         16,

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from nblaunch.shipping.arrays import view_like
 from nblaunch.shipping.pickler import Pickler, Reduction
 
 OF_NUMBERS = (bytearray, array.array)
@@ -96,6 +97,8 @@ def _write_elements(target: Any, updates: Updates, _: object) -> None:
         with torch.inference_mode():
             target[distinct].copy_(value[distinct])
         return
+    if isinstance(target.base, torch.Tensor) or isinstance(getattr(target.base, "base", None), torch.Tensor):
+        target = view_like(target, target, 0)  # numpy would never thaw it, though a tensor's memory is writeable
     # A frozen array can still be changed through a view that was made before. numpy thaws one only after its base.
     frozen = [each for each in (target.base, target) if isinstance(each, np.ndarray) and not each.flags.writeable]
     frozen = [] if target.flags.writeable else frozen
